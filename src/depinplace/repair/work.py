@@ -14,6 +14,7 @@ from depinplace.repair import diagnosis, explanation
 from depinplace.repair.diagnosis import Subject
 from depinplace.repair.explanation import Explainer, line_of
 from depinplace.repair.verdict import Verifier
+from depinplace.report import terminal
 from depinplace.sources import diffs, writing
 from depinplace.sources.documents import Documents, display
 from depinplace.targets import settings
@@ -44,7 +45,7 @@ def perform(
     try:
         with (
             nullcontext(shared) if shared else closing(Servers()) as servers,
-            Runner(servers, job.verbose) as runner,
+            Runner(servers, terminal.log if job.verbose else None) as runner,
         ):
             return _Work(job, runner, say).report()
     except CannotCheck as error:

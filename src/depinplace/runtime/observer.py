@@ -15,8 +15,9 @@ import torch
 from depinplace import _protocol
 from depinplace._protocol import Entry, Guess
 from depinplace.runtime import events, internals, on_cpu, seeding
+from depinplace.runtime.comparer import Comparer
 from depinplace.runtime.events import Pass
-from depinplace.runtime.ledger import Comparer, Ledger, Reference
+from depinplace.runtime.ledger import Ledger, Reference
 from depinplace.runtime.patches import wrapped
 from depinplace.runtime.recorder import Recorder
 from depinplace.runtime.sites import error_is_expected

@@ -71,22 +71,16 @@ def _run_program(session: Session) -> None:
             case ListModules(path):
                 module = importing.import_target(path, session.plan.roots)
                 session.outcome.answer = importing.module_classes(module)
-    except examples.GuessError as error:
-        raise CannotCheck(str(error)) from None
-    except examples.SpecError as error:
+    except (examples.GuessError, examples.SpecError) as error:
         raise CannotCheck(str(error)) from None
 
 
 def _print_traceback(error: BaseException) -> None:
     """The user's traceback, without the frames of depinplace, IPython and the import system."""
     summary = traceback.TracebackException.from_exception(error)
+    hidden = (_OWN_FILES, "<frozen ", *getattr(sys.modules.get("IPython"), "__path__", ()))
     link: traceback.TracebackException | None = summary
     while link is not None:
-        hidden = (
-            _OWN_FILES,
-            "<frozen ",
-            os.path.dirname(getattr(sys.modules.get("IPython"), "__file__", "?/?")),
-        )
         frames = (
             f for f in link.stack if not f.filename.startswith(hidden) and "importlib" not in f.filename
         )

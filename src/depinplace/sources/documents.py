@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import ast
-import codecs
-import io
 import json
 import os
-import re
 import tokenize
 import warnings
 from collections.abc import Mapping
@@ -31,6 +28,12 @@ def display(path: str) -> str:
         return Path(path).as_posix()
 
 
+def _encoding(data: bytes) -> str:
+    """Python takes a GBK comment on or above the coding line. `detect_encoding` wants those lines in UTF-8."""
+    lines = (line.decode(errors="ignore").encode() for line in data[:4096].splitlines(keepends=True))
+    return tokenize.detect_encoding(lines.__next__)[0]
+
+
 class Document:
     def __init__(self, path: str) -> None:
         self.path = path
@@ -40,7 +43,7 @@ class Document:
             if os.path.getsize(path) > limit:
                 raise CannotCheck(f"{display(path)} is larger than the limit of {limit >> 20} MiB.")
             self.data = Path(path).read_bytes()
-            self.encoding = tokenize.detect_encoding(io.BytesIO(self._head()).readline)[0]
+            self.encoding = _encoding(self.data)
             self.text = self.data.decode(self.encoding)
         except OSError as error:
             raise CannotCheck(f"Cannot read {display(path)}: {error.strerror}.") from None
@@ -49,11 +52,6 @@ class Document:
                 f"Cannot decode {display(path)}: {error}. Save it as UTF-8, or name its encoding in a coding line."
             ) from None
         self.units = self._read_cells() if self._is_notebook else {Unit(path): self.text}
-
-    def _head(self) -> bytes:
-        """For `detect_encoding`, which unlike Python itself wants LF and rejects GBK on the coding line."""
-        text = b"" if self._is_notebook else re.sub(rb"[\x80-\xff]", b"", self.data[:4096])
-        return codecs.BOM_UTF8 * self.data.startswith(codecs.BOM_UTF8) + re.sub(rb"\r\n?", b"\n", text)
 
     def _read_cells(self) -> dict[Unit, str]:
         try:

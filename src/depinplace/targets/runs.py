@@ -16,7 +16,6 @@ from types import TracebackType
 
 from depinplace import _protocol
 from depinplace._protocol import Command, Guess, ListModules, Outcome, Plan
-from depinplace.report import terminal
 from depinplace.targets import processes
 from depinplace.targets.processes import Process
 from depinplace.targets.servers import Servers
@@ -73,8 +72,8 @@ class Run:
 class Runner:
     """Owns the temporary folder and the runs of one `check` or `fix`."""
 
-    def __init__(self, servers: Servers, verbose: bool = False) -> None:
-        self._verbose = verbose
+    def __init__(self, servers: Servers, echo: Callable[[str], None] | None = None) -> None:
+        self._echo = echo  # gets the program's output as it comes
         self._folder = Path(tempfile.mkdtemp(prefix="depinplace-")).resolve()
         self.began = self._folder.stat().st_mtime_ns
         self._servers = servers
@@ -140,8 +139,8 @@ class Runner:
                 except TimeoutError:
                     continue
                 finally:
-                    if self._verbose:
-                        terminal.log(log.read())
+                    if self._echo:
+                        self._echo(log.read())
         return None
 
 

@@ -9,20 +9,36 @@ import shlex
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from depinplace._protocol import CannotCheck
 from depinplace.sources.documents import display
 from depinplace.targets.target import Request
 
-_TEXTS = "a list of strings"
-_TOP_KEYS = {"exclude": _TEXTS, "targets": "a list of tables", "unsafe-fixes": "true or false"}
+
+class _Type(NamedTuple):
+    description: str
+    alone: tuple[type, ...] = ()
+    in_list: type | None = None
+
+    def accepts(self, value: Any) -> bool:
+        if isinstance(value, list):
+            return self.in_list is not None and all(type(item) is self.in_list for item in value)
+        return type(value) in self.alone
+
+
+_SWITCH = _Type("true or false", (bool,))
+_TOP_KEYS = {
+    "exclude": _Type("a list of strings", in_list=str),
+    "targets": _Type("a list of tables", in_list=dict),
+    "unsafe-fixes": _SWITCH,
+}
 _TARGET_KEYS = {
-    **dict.fromkeys(("path", "entry", "init", "reference", "device"), "a string"),
-    **dict.fromkeys(("command", "input"), f"a string or {_TEXTS}"),
-    **dict.fromkeys(("steps", "seed"), "an integer"),
-    **dict.fromkeys(("eval", "no-input-grad"), "true or false"),
-    "timeout": "a number",
+    **dict.fromkeys(("path", "entry", "init", "reference", "device"), _Type("a string", (str,))),
+    **dict.fromkeys(("command", "input"), _Type("a string or a list of strings", (str,), str)),
+    **dict.fromkeys(("steps", "seed"), _Type("an integer", (int,))),
+    **dict.fromkeys(("eval", "no-input-grad"), _SWITCH),
+    "timeout": _Type("a number", (int, float)),
 }
 
 
@@ -64,21 +80,7 @@ def _table(file: Path) -> Any:
         raise CannotCheck(f"Cannot read {display(str(file))}: {error}") from None
 
 
-def _descriptions(value: Any) -> set[str]:
-    if isinstance(value, list):
-        kinds = {str: [_TEXTS, f"a string or {_TEXTS}"], dict: ["a list of tables"]}
-        return {
-            text for kind, texts in kinds.items() if all(isinstance(v, kind) for v in value) for text in texts
-        }
-    return {
-        str: {"a string", f"a string or {_TEXTS}"},
-        bool: {"true or false"},
-        int: {"an integer", "a number"},
-        float: {"a number"},
-    }.get(type(value), set())
-
-
-def _validate(table: Any, keys: dict[str, str], where: str) -> None:
+def _validate(table: Any, keys: dict[str, _Type], where: str) -> None:
     if not isinstance(table, dict):
         raise CannotCheck(f"{where} must be a table.")
     for key, value in table.items():
@@ -86,8 +88,8 @@ def _validate(table: Any, keys: dict[str, str], where: str) -> None:
             close = difflib.get_close_matches(key, keys, n=1)
             hint = f"Did you mean {close[0]!r}?" if close else f"The keys are: {', '.join(keys)}."
             raise CannotCheck(f"Unknown key {key!r} in {where}. {hint}")
-        if keys[key] not in _descriptions(value):
-            raise CannotCheck(f"{key!r} in {where} must be {keys[key]}.")
+        if not keys[key].accepts(value):
+            raise CannotCheck(f"{key!r} in {where} must be {keys[key].description}.")
 
 
 def _request(table: dict[str, Any], where: str) -> Request:

@@ -7,15 +7,14 @@ import importlib.util
 import os
 import shlex
 import shutil
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from depinplace._protocol import CannotCheck, Command, Entry, Notebook, Plan, Program, Script
 from depinplace.sources.documents import Documents, display
+from depinplace.targets.preloading import FOR_NOTEBOOKS, preloadable
 
 DEFAULT_TIMEOUT = 600.0
-_FOR_NOTEBOOKS = ("import IPython.core.interactiveshell, nbformat, torch._dynamo",)
 _PROJECT_MARKERS = (".git", "pyproject.toml", "setup.py", "setup.cfg")
 
 
@@ -92,9 +91,9 @@ def resolve(request: Request, folder: str, documents: Documents) -> Target:
         plan,
         folder,
         request,
-        _FOR_NOTEBOOKS
+        FOR_NOTEBOOKS
         if isinstance(program, Notebook)
-        else _preloadable(tree, [folder, *roots, beside], not request.entry),
+        else preloadable(tree, [folder, *roots, beside], not request.entry),
         only_defines=not any(map(_may_train, tree.body)),
         defines_classes=any(isinstance(statement, ast.ClassDef) for statement in tree.body),
     )
@@ -148,30 +147,3 @@ def _may_train(statement: ast.stmt) -> bool:
     if isinstance(statement, ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef):
         return False
     return any(isinstance(node, ast.Call) for node in ast.walk(statement))
-
-
-# Slow to import, and known to start no threads and to open no files for later use.
-_FORK_SAFE = ("torch", "numpy", "torchvision", "timm", "transformers", "lightning", "pytorch_lightning")
-
-
-def _preloadable(tree: ast.Module, folders: Sequence[str], is_script: bool) -> tuple[str, ...]:
-    """The file's opening imports of big libraries. Nothing has run before them that they could depend on."""
-    statements = []
-    for statement in tree.body[bool(ast.get_docstring(tree)) :]:
-        if not isinstance(statement, ast.Import | ast.ImportFrom):
-            break
-        modules = (
-            [a.name for a in statement.names] if isinstance(statement, ast.Import) else [statement.module]
-        )
-        tops = {(module or "").partition(".")[0] for module in modules}
-        local = any(
-            os.path.exists(os.path.join(f, top + end)) for f in folders for top in tops for end in ("", ".py")
-        )
-        if local or (isinstance(statement, ast.ImportFrom) and statement.level):
-            break
-        if tops <= set(_FORK_SAFE):
-            statements.append(ast.unparse(statement))
-    # The first optimizer imports Dynamo, which takes as long as torch itself.
-    used = {getattr(node, "attr", None) or getattr(node, "id", None) for node in ast.walk(tree)}
-    signs = {"compile", "checkpoint", *(("optim", "step", "fit", "train") if is_script else ())}
-    return (*statements, *["import torch._dynamo"] * bool(used & signs))

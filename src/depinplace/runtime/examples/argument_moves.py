@@ -8,13 +8,13 @@ from functools import partial
 from inspect import Parameter
 
 from .candidate import BATCH, LENGTH, SIDE, Argument, Candidate, Move, Tensor
+from .changes import reshaped, to_size
 from .first_inputs import first_argument, first_tensor
-from .input_moves import reshaped, to_size
 from .mismatch import mismatches, numbers_in
 from .parameters import literal
+from .reading import blamed_names
 from .survey import Survey, shape_of
 from .trial import Outcome
-from .usage import blamed_names
 
 _LITERALS = (
     *("None", "2", "4", "1", "0", "0.5", "False", "True", "(4, 4)", "8"),

@@ -8,7 +8,8 @@ from functools import lru_cache
 from typing import Any
 
 from .candidate import Path, Shape
-from .parameters import literal, signature_of
+from .parameters import literal
+from .signatures import signature_of
 
 
 def sizes_passed_to(entry: Any) -> Iterator[dict[Path, str]]:

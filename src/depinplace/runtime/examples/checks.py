@@ -6,7 +6,7 @@ from contextlib import suppress
 from types import FrameType
 
 from .candidate import Shape
-from .usage import read
+from .reading import read
 
 _HARMLESS = ("size", "dim", "len", "int", "tuple", "list", "numel", "ndimension")
 

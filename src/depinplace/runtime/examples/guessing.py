@@ -9,9 +9,9 @@ from torch import nn
 
 from .isolation import isolated
 from .offered import offered_inits
-from .parameters import required
 from .recipe import GuessError, Recipe
 from .search import Attempt, Search
+from .signatures import required
 from .specs import init_arguments
 from .trial import Trials
 

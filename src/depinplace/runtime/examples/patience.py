@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from types import CodeType
 
 from .mismatch import mismatches
+from .reading import blamed_names, read
 from .trial import Outcome
-from .usage import blamed_names, read
 
 _MAX_ATTEMPTS = 4000
 _USUAL = 2000

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import product
 
 from .candidate import BATCH, LENGTH, Candidate, Kind, Shape
-from .input_moves import reshaped, scaled
+from .changes import reshaped, scaled
 
 _TAME_KINDS: tuple[Kind, ...] = ("ids", "unit")
 

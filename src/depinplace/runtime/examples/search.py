@@ -12,17 +12,19 @@ from torch import nn
 from .argument_moves import argument_moves
 from .call_sites import random_shapes, sizes_passed_to
 from .candidate import CONFIG, Candidate, Move
+from .changes import to_shape
 from .documented import as_documented
 from .first_inputs import first_inputs
 from .fours import all_fours, with_fours
 from .frontier import Family, Frontier
 from .init_moves import init_moves
-from .input_moves import input_moves, to_shape
+from .input_moves import input_moves
 from .offered import offered_inputs
-from .parameters import Parameters, signature_of
+from .parameters import Parameters
 from .patience import Patience
 from .polish import as_sequence, undone, with_distinct_sizes, without_flaws
 from .recipe import Recipe
+from .signatures import signature_of
 from .specs import float_dtype
 from .stand_ins import MissingField
 from .survey import Survey, survey

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from .candidate import BATCH, LENGTH, SIDE, WIDTH, Shape, Tensor
-from .usage import Usage, functions_of, read
+from .reading import functions_of, read
+from .usage import Usage
 
 _WIDTH = r"(dim|channels|features|planes|d_model|hidden_size)$"
 _SCORES = r"loss|criterion|logit|pred|target|label|y_true|entropy"

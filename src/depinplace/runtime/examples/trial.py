@@ -17,9 +17,9 @@ from torch import nn
 from .candidate import Shape
 from .checks import compared_sizes
 from .memory import limited_memory
+from .reading import functions_of, read
 from .recipe import SpecError
 from .specs import build, make_inputs
-from .usage import functions_of, read
 from .watcher import Operation, OverBudget, Watcher, installed_package, tensors_in
 
 _IN_PLACE_ERRORS = (
