@@ -20,7 +20,7 @@ import torch
 from torch import nn
 
 from depinplace.runtime.examples import GuessError, build, guess, guessing, make_inputs
-from depinplace.runtime.examples.parameters import signature_of
+from depinplace.runtime.examples.signatures import signature_of
 
 LIBRARIES = ("torchvision.models", "torchvision.ops", "timm.layers", "timm.models")
 

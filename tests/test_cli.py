@@ -35,7 +35,8 @@ def test_json_without_fork(project):
 
 
 def test_help_import_and_completion_do_not_import_torch(project):
-    code = "import sys, depinplace, depinplace.cli; depinplace.fix; sys.exit('torch' in sys.modules or 'libcst' in sys.modules)"
+    code = "import sys, depinplace, depinplace.cli; depinplace.fix; "
+    code += "sys.exit('torch' in sys.modules or 'libcst' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
     assert "--unsafe-fixes" in project.cli("fix", "--help").stdout
     completion = {

@@ -8,7 +8,8 @@ import pytest
 
 OPTIONS = {
     "entry": "LlamaModel",
-    "init": "LlamaConfig(vocab_size=32, hidden_size=16, intermediate_size=24, num_hidden_layers=2, num_attention_heads=2)",
+    "init": "LlamaConfig(vocab_size=32, hidden_size=16, intermediate_size=24, "
+    "num_hidden_layers=2, num_attention_heads=2)",
     "input": "torch.randint(32, (2, 5))",
 }
 

@@ -169,7 +169,8 @@ CASES = {
     ),
     "a factory that also builds harmless layers": (
         "return second(first(x * 2).mul(2).tanh())",
-        "def block(inplace=True):\n    return nn.Sequential(nn.ELU(inplace=inplace))\nfirst = block()\nsecond = block()",
+        "def block(inplace=True):\n    return nn.Sequential(nn.ELU(inplace=inplace))\n"
+        "first = block()\nsecond = block()",
         ["second = block(inplace=False)"],
     ),
     "one instance at harmless and harmful places": (

@@ -199,7 +199,8 @@ STALE = {  # the faulty loop, what comes before it, and the loop as it was meant
     "class centres": (
         f"z = G(torch.randn(2, 3))\nloss = (z - centre).pow(2).mean()\n{UPDATE}centre = 0.5 * centre + z.mean(0)",
         "centre = torch.zeros(3)",
-        f"z = G(torch.randn(2, 3))\nloss = (z - centre).pow(2).mean()\n{UPDATE}centre = 0.5 * centre + z.mean(0).detach()",
+        f"z = G(torch.randn(2, 3))\nloss = (z - centre).pow(2).mean()\n{UPDATE}"
+        "centre = 0.5 * centre + z.mean(0).detach()",
     ),
     "a rollout": (
         f"loss = (2 * G(x) - old).exp().mean()\n{UPDATE}",

@@ -34,12 +34,14 @@ CASES = {
         "",
     ),
     "inside a checkpoint": (
-        "def inner(t):\n    h = t.tanh()\n    h += 1\n    return h.sin()\nreturn checkpoint(inner, x, use_reentrant=False)",
+        "def inner(t):\n    h = t.tanh()\n    h += 1\n    return h.sin()\n"
+        "return checkpoint(inner, x, use_reentrant=False)",
         "return (x.tanh() + 1).sin()",
         CHECKPOINT,
     ),
     "a checkpoint's keyword argument": (
-        "m = torch.ones(4)\ny = checkpoint(lambda t, by: (t + by).sin(), x, by=m, use_reentrant=False)\nm += 1\nreturn y",
+        "m = torch.ones(4)\ny = checkpoint(lambda t, by: (t + by).sin(), x, by=m, use_reentrant=False)\n"
+        "m += 1\nreturn y",
         "return (x + 1).sin()",
         CHECKPOINT,
     ),

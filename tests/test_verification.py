@@ -149,7 +149,8 @@ def test_a_sketch_still_catches_an_error_of_8e_4(tmp_path):
 
 
 def test_the_callers_input_is_compared(verdicts):
-    source = "from torch import nn\nclass M(nn.Module):\n    def forward(self, x):\n        x += x.sin()\n        return x * 2\n"
+    source = "from torch import nn\nclass M(nn.Module):\n"
+    source += "    def forward(self, x):\n        x += x.sin()\n        return x * 2\n"
     hidden, kept = verdicts(
         source, {"x += ": "x = x + "}, {"x.sin()": "x.clone().sin()"}, entry="M", inputs=("2x3",)
     )

@@ -41,6 +41,11 @@ class Site(NamedTuple):
     end_column: int | None = None
     function: str = ""
 
+    @property
+    def span(self) -> tuple[Unit, int, int, int | None, int | None]:
+        """Without the function, whose name holds a line number that an edit can shift."""
+        return self.unit, self.line, self.end_line, self.column, self.end_column
+
 
 @dataclass(frozen=True)
 class Frame:
@@ -52,6 +57,11 @@ class Frame:
 
     site: Site
     holders: frozenset[str] | None = None
+
+    @property
+    def names(self) -> set[str]:
+        """The holders, be they tensors or containers."""
+        return {holder.removesuffix("[]") for holder in self.holders or ()}
 
 
 Stack = tuple[Frame, ...]  # innermost first

@@ -10,8 +10,10 @@ import libcst as cst
 
 from depinplace_codemods import flow, syntax
 from depinplace_codemods.facts import Fault
-from depinplace_codemods.source import Project, Source, Statement
+from depinplace_codemods.project import Project
+from depinplace_codemods.source import Source
 from depinplace_codemods.text import Splice
+from depinplace_codemods.tree import Statement
 
 RECOMPUTE_NOTE = (
     "The textbook alternative is to run the forward pass again after the update. That changes the numbers: "
@@ -32,7 +34,7 @@ def meeting(fault: Fault, project: Project) -> Meeting | None:
     if fault.backward is None:
         return None
     pairs = zip(reversed(fault.written), reversed(fault.backward.stack), strict=False)
-    parting = next(((w.site, b.site) for w, b in pairs if w.site[:5] != b.site[:5]), None)
+    parting = next(((w.site, b.site) for w, b in pairs if w.site.span != b.site.span), None)
     if parting is None or parting[0].unit != parting[1].unit:
         return None
     source = project[parting[0].unit]

@@ -11,8 +11,10 @@ from enum import Enum
 import libcst as cst
 
 from depinplace_codemods import flow, syntax
+from depinplace_codemods.aliases import names_before, origins
 from depinplace_codemods.facts import Fault, Frame, Kind
-from depinplace_codemods.source import Project, Source
+from depinplace_codemods.project import Project
+from depinplace_codemods.source import Source
 
 DOUBTFUL_RANK = 2.9  # after every repair that keeps the write visible
 
@@ -44,10 +46,10 @@ def sharing(
     source = project[frame.site.unit]
     statement = source.enclosing(write, cst.BaseSmallStatement)
     scope = source.scope(write)
-    names = flow.names_before(source, statement) if statement else {}
-    made_by = flow.origins(target, names)
+    names = names_before(source, statement) if statement else {}
+    made_by = origins(target, names)
     own = syntax.dotted(syntax.base(target))
-    aliases = {name for name, held in names.items() if held & made_by} | _held(frame) | {own or ""}
+    aliases = {name for name, held in names.items() if held & made_by} | frame.names | {own or ""}
     aliases -= {"", *_other_pieces(fault, source, statement, own)}
     if any(is_seen(source, write, alias) for alias in aliases - ({own} if rebinds else set())):
         return Sharing.SHARED
@@ -56,7 +58,7 @@ def sharing(
     if not isinstance(scope, cst.Module):  # a local that no path has bound yet comes from nowhere
         outside -= flow.local_names(source, scope) - arguments
     if fault.kind is Kind.LEAF:  # the write could never reach the leaf, so callers lose nothing
-        return Sharing.PRIVATE if outside <= arguments | _held(frame) - {""} else Sharing.SHARED
+        return Sharing.PRIVATE if outside <= arguments | frame.names - {""} else Sharing.SHARED
     if (
         outside - arguments
         or (fault.write and fault.write.on_entry_input)
@@ -70,17 +72,13 @@ def sharing(
     return _intent(fault, source, write, own, rebinds)
 
 
-def _held(frame: Frame) -> set[str]:
-    return {holder.removesuffix("[]") for holder in frame.holders or ()}
-
-
 def is_seen(source: Source, write: cst.CSTNode, name: str) -> bool:
     """Whether the tensor behind a name may be read once `write` has run."""
     statement = source.enclosing(write, (cst.BaseSmallStatement, cst.BaseCompoundStatement))
     scope = source.scope(write)
     if "." in name or statement is None or name not in flow.local_names(source, scope):
         return True  # state that outlives the function
-    if write is not statement and name in flow.reads(source, statement, skip=write):
+    if write is not statement and name in flow.reads_outside(source, statement, write):
         return True
     if isinstance(scope, cst.Lambda) or isinstance(statement, cst.Return) or flow.binds(statement, name):
         return False
@@ -104,7 +102,7 @@ def _other_pieces(fault: Fault, source: Source, statement: cst.CSTNode | None, o
 def _callers_see(fault: Fault, project: Project, depth: int, own: str | None) -> bool:
     attribute = f".{own.partition('.')[2]}" if own and "." in own else None
     for frame in fault.written[depth + 1 :]:
-        held = {name for name in _held(frame) if not (attribute and name.endswith(attribute))}
+        held = {name for name in frame.names if not (attribute and name.endswith(attribute))}
         if not held:
             continue
         source = project[frame.site.unit]
@@ -140,8 +138,8 @@ def _other_callers_see(
 def argument_is_seen(source: Source, call: cst.Call, argument: cst.BaseExpression) -> bool:
     """Whether a write to an argument, made by the call, may be read by the caller."""
     statement = source.enclosing(call, cst.BaseSmallStatement)
-    names = flow.names_before(source, statement) if statement else {}
-    made_by = flow.origins(argument, names)
+    names = names_before(source, statement) if statement else {}
+    made_by = origins(argument, names)
     aliases = {name for name, held in names.items() if held & made_by}
     aliases |= {syntax.dotted(part) or "" for part in syntax.shared_parts(argument)}
     return any(is_seen(source, call, alias) for alias in aliases - {""})
@@ -155,7 +153,7 @@ def saves_shared_operand(fault: Fault, source: Source, node: cst.CSTNode, frame:
     if not fault.saved_result or not isinstance(node, cst.Call):
         return False
     given = filter(None, (syntax.subject(node), *(argument.value for argument in node.args)))
-    operands = [operand for operand in given if syntax.dotted(syntax.base(operand)) in _held(frame)]
+    operands = [operand for operand in given if syntax.dotted(syntax.base(operand)) in frame.names]
     is_callers = bool(fault.write and fault.write.on_entry_input)
     return any(is_callers or argument_is_seen(source, node, operand) for operand in operands)
 

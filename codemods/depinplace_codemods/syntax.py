@@ -9,49 +9,16 @@ import libcst as cst
 PIECES = {"chunk", "split", "unbind", "split_with_sizes"}
 # These may return their receiver's own memory.
 _VIEWS = PIECES | {
-    *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze"),
-    *(
-        "t",
-        "transpose",
-        "permute",
-        "movedim",
-        "swapaxes",
-        "narrow",
-        "select",
-        "diagonal",
-        "unfold",
-        "as_strided",
-    ),
-    *("expand", "expand_as", "broadcast_to", "tensor_split", "detach", "contiguous", "numpy", "from_numpy"),
-    *(
-        "to",
-        "type",
-        "type_as",
-        "float",
-        "double",
-        "half",
-        "bfloat16",
-        "long",
-        "bool",
-        "cpu",
-        "cuda",
-        "as_tensor",
-    ),
-    *("values", "items", "get", "pop"),
-}
+    "view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze",
+    "t", "transpose", "permute", "movedim", "swapaxes", "narrow", "select", "diagonal", "unfold", "as_strided",
+    "expand", "expand_as", "broadcast_to", "tensor_split", "detach", "contiguous", "numpy", "from_numpy",
+    "to", "type", "type_as", "float", "double", "half", "bfloat16", "long", "bool", "cpu", "cuda", "as_tensor",
+    "values", "items", "get", "pop",
+}  # fmt: skip
 _VIEW_ATTRIBUTES = {"data", "T", "mT", "H", "real", "imag"}
 _PASS_THROUGH = {
-    "zip",
-    "enumerate",
-    "reversed",
-    "list",
-    "tuple",
-    "dict",
-    "iter",
-    "next",
-    "sorted",
-    "rearrange",
-}
+    "zip", "enumerate", "reversed", "list", "tuple", "dict", "iter", "next", "sorted", "rearrange",
+}  # fmt: skip
 _LIBRARIES = {"torch", "F", "nn", "np", "einops", "functional", "T", "th"}
 METADATA = {"shape", "size", "dtype", "device", "ndim", "dim", "numel", "new_zeros", "new_ones", "new_empty"}
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from depinplace_codemods import ordering
 from depinplace_codemods.facts import Fault, Kind
+from depinplace_codemods.project import Project
 from depinplace_codemods.rules import (
     augmented_assignment,
     copy_before_write,
@@ -29,7 +30,6 @@ from depinplace_codemods.rules import (
     underscore_method,
     writable_views,
 )
-from depinplace_codemods.source import Project
 from depinplace_codemods.text import Edit
 
 Rule = Callable[[Fault, Project], Iterator[Edit]]

@@ -9,8 +9,9 @@ import libcst as cst
 
 from depinplace_codemods import syntax
 from depinplace_codemods.facts import Fault, Frame
+from depinplace_codemods.project import Project
 from depinplace_codemods.sharing import Sharing, can_rebind, rest_of_block, sharing
-from depinplace_codemods.source import Project, Source
+from depinplace_codemods.source import Source
 from depinplace_codemods.text import Change, Edit
 
 _PRECEDENCE = {"|": 1, "^": 2, "&": 3, "<<": 4, ">>": 4, "+": 5, "-": 5, "**": 8}

@@ -11,8 +11,8 @@ import libcst as cst
 
 from depinplace_codemods import flow, syntax
 from depinplace_codemods.facts import Fault, Frame
+from depinplace_codemods.project import Project
 from depinplace_codemods.sharing import Sharing, can_rebind, rest_of_block, sharing
-from depinplace_codemods.source import Project
 from depinplace_codemods.text import Edit
 
 
@@ -67,7 +67,7 @@ def _rebinding(
         return  # the statement would save the copy
     shared = sharing(fault, project, statement, base, rebinds=True, depth=depth)
     # Other names that the statement itself reads would no longer see what it writes.
-    others = {holder.removesuffix("[]") for holder in frame.holders or ()} - {name}
+    others = frame.names - {name}
     simple = isinstance(statement, cst.AugAssign | cst.Assign)
     if shared is not Sharing.SHARED and (simple or not others & flow.reads(source, statement)):
         copy = source.insert_before(statement, f"{name} = {name}.clone()")

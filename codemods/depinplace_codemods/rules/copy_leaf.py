@@ -8,7 +8,8 @@ import libcst as cst
 
 from depinplace_codemods import flow, syntax
 from depinplace_codemods.facts import Fault, Frame
-from depinplace_codemods.source import Project, Source
+from depinplace_codemods.project import Project
+from depinplace_codemods.source import Source
 from depinplace_codemods.text import Edit
 
 

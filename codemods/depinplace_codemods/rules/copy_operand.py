@@ -8,8 +8,9 @@ import libcst as cst
 
 from depinplace_codemods import flow, syntax
 from depinplace_codemods.facts import Fault, Frame, Kind
+from depinplace_codemods.project import Project
 from depinplace_codemods.sharing import is_seen, saves_shared_operand
-from depinplace_codemods.source import Project, Source
+from depinplace_codemods.source import Source
 from depinplace_codemods.text import Edit, Splice
 
 _OPERATIONS = (cst.Call, cst.BinaryOperation, cst.Subscript, cst.AugAssign)
@@ -17,13 +18,13 @@ _PER_LOOP = 0.1  # a copy outside a loop is made once
 
 
 def copy_operand(fault: Fault, project: Project) -> Iterator[Edit]:
-    write_sites = {frame.site[:5] for frame in fault.written}
+    write_sites = {frame.site.span for frame in fault.written}
     for depth, frame in enumerate(fault.saved):
         source = project[frame.site.unit]
         nodes = [node for node in source.nodes_at(frame.site) if isinstance(node, _OPERATIONS)]
         is_exact = frame.site.column is not None
         if (
-            frame.site[:5] in write_sites
+            frame.site.span in write_sites
             and is_exact
             and not (depth == 0 and nodes and _writes_itself(nodes[0]))
         ):

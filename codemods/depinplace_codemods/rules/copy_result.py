@@ -11,8 +11,9 @@ import libcst as cst
 
 from depinplace_codemods import syntax
 from depinplace_codemods.facts import PIECE_MAKERS, Fault, Frame, Kind
+from depinplace_codemods.project import Project
 from depinplace_codemods.sharing import saves_shared_operand
-from depinplace_codemods.source import Project, Source
+from depinplace_codemods.source import Source
 from depinplace_codemods.text import Change, Edit
 
 
@@ -20,11 +21,11 @@ def copy_result(fault: Fault, project: Project) -> Iterator[Edit]:
     refused = fault.kind in (Kind.VIEW, Kind.EXPANDED)
     if (fault.write and fault.write.is_update) or fault.saver in PIECE_MAKERS:
         return
-    write_sites = {frame.site[:5] for frame in fault.written}
+    write_sites = {frame.site.span for frame in fault.written}
     for depth, frame in enumerate(fault.saved):
         source = project[frame.site.unit]
         node = source.node_at(frame.site, (cst.Call, cst.BinaryOperation))
-        if node is None or (frame.site[:5] in write_sites and frame.site.column is not None):
+        if node is None or (frame.site.span in write_sites and frame.site.column is not None):
             return
         if saves_shared_operand(fault, source, node, frame):
             return

@@ -14,8 +14,10 @@ import libcst as cst
 
 from depinplace_codemods import flow, syntax
 from depinplace_codemods.facts import Carrier, Fault
-from depinplace_codemods.source import Project, Source, Statement
+from depinplace_codemods.project import Project
+from depinplace_codemods.source import Source
 from depinplace_codemods.text import Change, Edit, Insert
+from depinplace_codemods.tree import Statement
 
 _DETACHED = {
     "tensor": "{0}.detach()",

@@ -8,9 +8,10 @@ import libcst as cst
 
 from depinplace_codemods import flow, syntax
 from depinplace_codemods.facts import Fault
+from depinplace_codemods.project import Project
 from depinplace_codemods.rules.augmented_assignment import as_binary_operation
 from depinplace_codemods.rules.underscore_method import first_link, without_underscore
-from depinplace_codemods.source import Project, Source
+from depinplace_codemods.source import Source
 from depinplace_codemods.text import Edit
 
 

@@ -8,8 +8,9 @@ import libcst as cst
 
 from depinplace_codemods import flow, syntax
 from depinplace_codemods.facts import Fault, Layer, Site
+from depinplace_codemods.project import Project
 from depinplace_codemods.sharing import Sharing, argument_is_seen, sharing
-from depinplace_codemods.source import Project, Source
+from depinplace_codemods.source import Source
 from depinplace_codemods.text import Change, Edit
 
 _AFFECTS_OTHERS = 2.95  # it also changes layers or calls that do no harm

@@ -11,7 +11,7 @@ import libcst as cst
 
 from depinplace_codemods import ordering, syntax
 from depinplace_codemods.facts import Fault
-from depinplace_codemods.source import Project
+from depinplace_codemods.project import Project
 from depinplace_codemods.text import Edit
 
 
@@ -62,7 +62,7 @@ def _is_one_helper(fault: Fault) -> bool:
     inner = [
         (stack[0].site.unit, stack[0].site.function) for stack in (fault.written, backward) if len(stack) > 1
     ]
-    return len(inner) == 2 and inner[0] == inner[1] and fault.written[1].site[:5] != backward[1].site[:5]
+    return len(inner) == 2 and inner[0] == inner[1] and fault.written[1].site.span != backward[1].site.span
 
 
 def _last_companion(found: ordering.Meeting, limit: int) -> int:

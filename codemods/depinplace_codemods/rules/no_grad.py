@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from depinplace_codemods.facts import Fault, Kind
-from depinplace_codemods.source import Project, Statement
+from depinplace_codemods.project import Project
 from depinplace_codemods.text import Edit
+from depinplace_codemods.tree import Statement
 
 _NOTE = (
     "PyTorch refuses this write, so the program has no meaning as written. Autograd will not see the write."

@@ -8,8 +8,8 @@ import libcst as cst
 
 from depinplace_codemods import syntax
 from depinplace_codemods.facts import Fault
+from depinplace_codemods.project import Project
 from depinplace_codemods.rules.underscore_method import using_result
-from depinplace_codemods.source import Project
 from depinplace_codemods.text import Edit
 
 

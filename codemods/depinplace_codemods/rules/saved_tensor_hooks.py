@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from depinplace_codemods.facts import Fault, Kind
 from depinplace_codemods.ordering import RECOMPUTE_NOTE
-from depinplace_codemods.source import Project
+from depinplace_codemods.project import Project
 from depinplace_codemods.text import Edit
 
 _HEADER = "with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda t: t):"

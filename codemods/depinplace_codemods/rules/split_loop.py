@@ -8,7 +8,7 @@ import libcst as cst
 
 from depinplace_codemods import ordering
 from depinplace_codemods.facts import Fault
-from depinplace_codemods.source import Project
+from depinplace_codemods.project import Project
 from depinplace_codemods.text import Edit, Insert
 
 

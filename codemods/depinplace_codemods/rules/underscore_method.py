@@ -8,8 +8,9 @@ import libcst as cst
 
 from depinplace_codemods import flow, syntax
 from depinplace_codemods.facts import Fault
+from depinplace_codemods.project import Project
 from depinplace_codemods.sharing import Sharing, can_rebind, rest_of_block, sharing
-from depinplace_codemods.source import Project, Source
+from depinplace_codemods.source import Source
 from depinplace_codemods.text import Change, Edit
 
 _NO_TWIN = {
@@ -17,16 +18,8 @@ _NO_TWIN = {
     *("normal_", "uniform_", "random_", "bernoulli_", "exponential_", "geometric_", "cauchy_", "log_normal_"),
 }
 _MAKE_BOOL = {
-    "lt_",
-    "le_",
-    "gt_",
-    "ge_",
-    "eq_",
-    "ne_",
-    "logical_not_",
-    "logical_and_",
-    "logical_or_",
-    "logical_xor_",
+    *("lt_", "le_", "gt_", "ge_", "eq_", "ne_"),
+    *("logical_not_", "logical_and_", "logical_or_", "logical_xor_"),
 }
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from depinplace_codemods import rules
 from depinplace_codemods.facts import Fault
-from depinplace_codemods.source import Project
+from depinplace_codemods.project import Project
 from depinplace_codemods.text import Change, Edit, Move, clash
 
 Batch = dict[Edit, list[Fault]]  # each edit with the faults that it is meant to repair
@@ -22,7 +22,7 @@ def identity(fault: Fault) -> Hashable:
 
 
 def _saved_sites(fault: Fault) -> Hashable:
-    return tuple(frame.site[:5] for frame in fault.saved)
+    return tuple(frame.site.span for frame in fault.saved)
 
 
 def choose(

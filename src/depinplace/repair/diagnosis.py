@@ -27,10 +27,14 @@ class Subject:
     faults: tuple[Fault, ...] = ()
     is_expanded: bool = False  # one of all the modules in a file
 
+    @property
+    def outcomes(self) -> tuple[Outcome, ...]:
+        return self.run.outcomes if self.run else ()
+
     @cached_property
     def files(self) -> set[str]:
         """The user's files that it loads. pytest loads test files by itself, so they show by their lines."""
-        outcomes = self.run.outcomes if self.run else ()
+        outcomes = self.outcomes
         seen = {unit.path for outcome in outcomes for unit, _ in (*outcome.in_place_lines, *outcome.wrote)}
         saving = {frame.site.unit.path for fault in self.faults for frame in (*fault.written, *fault.saved)}
         return seen.union(saving, *(outcome.files for outcome in outcomes))
@@ -38,7 +42,7 @@ class Subject:
     @property
     def result(self) -> TargetResult:
         program = self.target.plan.program
-        outcomes = self.run.outcomes if self.run else ()
+        outcomes = self.outcomes
         return TargetResult(
             name=self.target.name,
             status="unchecked" if self.error else "faulty" if self.faults else "clean",
@@ -72,7 +76,7 @@ def diagnose(runner: Runner, target: Target, record: bool) -> Iterator[Subject]:
             _diagnose_one(runner, replace(target, name=f"{target.name} --entry {name}", plan=plan), record)
         )
         subjects[-1].is_expanded = True
-    checked = (o for s in subjects if s.run and not s.error for o in s.run.outcomes)
+    checked = (o for s in subjects if not s.error for o in s.outcomes)
     covered = {name for outcome in checked for name in outcome.modules_run}
     for name, subject in zip(names, subjects, strict=True):
         if subject.error and name in covered and not subject.faults:

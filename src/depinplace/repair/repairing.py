@@ -18,7 +18,7 @@ from depinplace.sources import diffs
 from depinplace.sources.documents import Documents, display
 from depinplace.targets.runs import Runner
 from depinplace_codemods.facts import Fault, Kind
-from depinplace_codemods.source import Project
+from depinplace_codemods.project import Project
 from depinplace_codemods.text import Edit
 
 
@@ -100,8 +100,7 @@ class Repairer:
             self._suggest(subject, [fault for fault in subject.faults if line_of(fault) in left], repairs)
 
     def _has_proof(self, subject: Subject, repairs: Repairs) -> bool:
-        assert subject.run is not None
-        outcomes = subject.run.outcomes
+        outcomes = subject.outcomes
         if not subject.faults or not all(fault.bridged for fault in subject.faults):
             return True
         if not any(outcome.informative for outcome in outcomes):

@@ -13,7 +13,7 @@ from depinplace.findings import Verification
 from depinplace.repair.choice import Batch, choose, identity
 from depinplace.repair.verdict import Verdict, Verifier
 from depinplace_codemods.facts import Fault, Kind
-from depinplace_codemods.source import Project
+from depinplace_codemods.project import Project
 from depinplace_codemods.text import Edit, Move
 
 MOST_TRIALS = 60

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from depinplace._protocol import CannotCheck, Line, Plan, Script
+from depinplace._protocol import CannotCheck, Plan, Script
 from depinplace.findings import Finding, Report, Verification
 from depinplace.repair import diagnosis, explanation
 from depinplace.repair.diagnosis import Subject
 from depinplace.repair.explanation import Explainer, line_of
+from depinplace.repair.reach import Reach
 from depinplace.repair.verdict import Verifier
 from depinplace.report import terminal
 from depinplace.sources import diffs, writing
@@ -25,9 +26,7 @@ from depinplace_codemods.facts import Fault, Site, Unit
 
 if TYPE_CHECKING:
     from depinplace.repair.repairing import Repairs
-    from depinplace_codemods.source import Project
-
-Where = dict[Hashable, tuple[dict[str, None], set[int]]]
+    from depinplace_codemods.project import Project
 
 
 @dataclass(frozen=True)
@@ -103,7 +102,7 @@ class _Work:
         """libcst takes a while to import, so this is first called while torch is starting."""
         if self._project is None:
             from depinplace.repair import repairing  # noqa: F401
-            from depinplace_codemods.source import Project
+            from depinplace_codemods.project import Project
 
             self._project = Project(self._text)
             for document in list(self._documents.values()):
@@ -114,8 +113,7 @@ class _Work:
     def report(self) -> Report:
         subjects = self._diagnose()
         verifications = [found for subject in subjects for found in self._compare_with_known_good(subject)]
-        faults = [fault for subject in subjects for fault in subject.faults]
-        groups = explanation.by_line(faults)
+        groups = explanation.by_line(fault for subject in subjects for fault in subject.faults)
         shown = [group for group in groups if not self._explainer.is_suppressed(group[0])]
         repairs = self._repair(subjects) if self._job.repair and shown else None
         contents = repairs.contents if repairs else {}
@@ -125,9 +123,8 @@ class _Work:
                 writing.write_all(self._documents, contents, self._runner.began)
             except CannotCheck as failure:
                 error = str(failure)
-        where = self._where(subjects)
-        findings = [self._finding(group, where, repairs, written=not error) for group in shown]
-        never_ran, harmless = self._in_place_lines(subjects, {line_of(fault) for fault in faults})
+        reach = Reach(subjects)
+        findings = [self._finding(group, reach, repairs, written=not error) for group in shown]
         return Report(
             findings=tuple(findings),
             targets=tuple(subject.result for subject in subjects),
@@ -137,8 +134,8 @@ class _Work:
             ),
             written=() if error or self._job.dry_run else tuple(map(display, sorted(contents))),
             verifications=(*(repairs.verifications if repairs else ()), *verifications),
-            never_ran=tuple(filter(None, (self._explainer.place(Site(u, n, n)) for u, n in never_ran))),
-            harmless=harmless,
+            never_ran=tuple(filter(None, (self._explainer.place(Site(u, n, n)) for u, n in reach.never_ran))),
+            harmless=reach.harmless,
             suppressed=len(groups) - len(shown),
             runs=self._runner.count,
             notes=(*self._runner.notes, *(repairs.notes if repairs else ())),
@@ -183,41 +180,17 @@ class _Work:
             repairs.notes.append(f"{display(path)} was not edited: {reason}.")
         return repairs
 
-    @staticmethod
-    def _where(subjects: Sequence[Subject]) -> Where:
-        """For each guilty line, the targets and the ranks that met it."""
-        found: Where = {}
-        for subject in subjects:
-            for line in map(line_of, subject.faults):
-                found.setdefault(line, ({}, set()))[0][subject.target.name] = None
-            for outcome in subject.run.outcomes if subject.run else ():
-                for line in (
-                    set(map(line_of, outcome.faults)) & found.keys() if outcome.rank is not None else ()
-                ):
-                    found[line][1].add(outcome.rank or 0)
-        return found
-
     def _finding(
-        self, faults: Sequence[Fault], where: Where, repairs: Repairs | None, written: bool
+        self, faults: Sequence[Fault], reach: Reach, repairs: Repairs | None, written: bool
     ) -> Finding:
         line = line_of(faults[0])
-        targets, ranks = where[line]
-        finding = replace(self._explainer.finding(faults), targets=tuple(targets), ranks=tuple(sorted(ranks)))
         repair = repairs.by_line.get(line) if repairs else None
         if repair and repair.status == "applied" and not written:
             repair = replace(repair, status="proposed")
         return replace(
-            finding, repair=repair, rejected=repairs.refusals.get(line, "") if repairs and not repair else ""
-        )
-
-    def _in_place_lines(self, subjects: Sequence[Subject], guilty: set[Hashable]) -> tuple[list[Line], int]:
-        outcomes = [outcome for subject in subjects if subject.run for outcome in subject.run.outcomes]
-        known = {line for outcome in outcomes for line in outcome.in_place_lines}
-        ran = {line for outcome in outcomes for line, reached in outcome.in_place_lines.items() if reached}
-        wrote = {line for outcome in outcomes for line in outcome.wrote}
-        never_ran = sorted(
-            known - ran - wrote - guilty, key=lambda line: (line[0].path, line[0].cell or 0, line[1])
-        )
-        return never_ran if any(outcome.backwards for outcome in outcomes) else [], len(
-            known & wrote - guilty
+            self._explainer.finding(faults),
+            targets=tuple(reach.targets[line]),
+            ranks=tuple(sorted(reach.ranks[line])),
+            repair=repair,
+            rejected=repairs.refusals.get(line, "") if repairs and not repair else "",
         )

@@ -10,17 +10,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
 
-from depinplace.runtime import events, graph, silent_error, training
+from depinplace.runtime import events, silent_error
 from depinplace.runtime.events import Pass
 from depinplace.runtime.saved import Writer, describe
 from depinplace.runtime.sites import CallPath, error_is_expected
 from depinplace.runtime.tracer import Hit, Tracer
-from depinplace_codemods.facts import Backward, Carrier, Fault, Frame, Kind
+from depinplace.runtime.updates import Sequel, Spoiled, Updates
+from depinplace_codemods.facts import Backward, Fault, Frame, Kind
 
 _OPTIMISED_SCRIPT = "differentiable_graph"
-_MOST_SNAPSHOTS = 64
 
 
 @dataclass(eq=False)
@@ -34,15 +33,6 @@ class _Running:
 
 
 @dataclass(eq=False)
-class _Sequel:
-    """The optimizers that step next after a faulty backward."""
-
-    names: training.BackwardNames
-    optimizers: set[int] = field(default_factory=set)
-    parameters: set[int] = field(default_factory=set)
-
-
-@dataclass(eq=False)
 class _Record:
     writer: Writer | None
     saved: CallPath
@@ -51,10 +41,7 @@ class _Record:
     raises: bool = False
     holders: tuple[frozenset[str] | None, ...] | None = None
     count: int = 0
-    sequel: _Sequel | None = None
-    carriers: tuple[Carrier, ...] = ()
-    repeats_backward: bool = False  # the same backward line ran between the save and the write
-    behind: frozenset[int] = frozenset()  # the leaves that the overwritten tensor helps to train
+    spoiled: Spoiled | None = None
 
 
 class Faults:
@@ -63,24 +50,15 @@ class Faults:
         self._records: dict[tuple[Writer | None, CallPath, CallPath | None], _Record] = {}
         self._refused: dict[Any, Fault] = {}
         self._running: dict[int, _Running] = {}
-        self._sequels: list[_Sequel] = []
-        self._passes = 0
-        self._step_paths: set[CallPath] = set()
-        self._owned: set[int] = set()  # the parameters of optimizers
-        self._snapshot_at: dict[Writer, int] = {}
-        self._last_pass: dict[CallPath, int] = {}
-        self._errors: dict[Writer | None, list[float | None]] = {}
-        self._exposed: set[Writer | None] | None = None  # while measuring
+        self._updates, self._damage = Updates(tracer, on_new), silent_error.Damage()
         self.on_unknown_write: Callable[[CallPath], None] = lambda path: None
-        tracer.on_hit, tracer.writers.on_update = self._hit, self._update
+        tracer.on_hit = self._hit
 
     def collecting(self) -> ExitStack:
         stack = ExitStack()
         stack.enter_context(events.on_backward(self._backward))
-        stack.enter_context(events.on_step(self._before_step, self._after_step))
-        stack.enter_context(
-            events.on_new_parameters(lambda parameters: self._owned.update(map(id, parameters)))
-        )
+        stack.enter_context(self._updates.watching())
+        stack.enter_context(self._damage.watching())
         return stack
 
     def report_refused(self, fault: Fault) -> None:
@@ -92,7 +70,7 @@ class Faults:
 
     def found(self) -> list[Fault]:
         records = [
-            record for record in list(self._records.values()) if record.raises or self._matters(record)
+            r for r in list(self._records.values()) if r.raises or not self._damage.is_harmless(r.writer)
         ]
         explained = {record.saved for record in records if record.writer}
         records = [
@@ -103,13 +81,9 @@ class Faults:
         records = [r for r in records if r.fault.saver != _OPTIMISED_SCRIPT or r.writer not in placed]
         return [*self._refused.values(), *map(self._fault, records)]
 
-    def _matters(self, record: _Record) -> bool:
-        errors = self._errors.get(record.writer, [])
-        return not errors or any(error is None or error > 0 for error in errors)
-
     def _hit(self, hit: Hit) -> bool:
-        if self._exposed is not None:
-            return not hit.raises and not self._exposed.isdisjoint(hit.culprits)
+        if self._damage.exposed is not None:
+            return not hit.raises and not self._damage.exposed.isdisjoint(hit.culprits)
         # A GPU runs backward on a thread of its own.
         running = self._running.get(threading.get_ident()) or next(iter(self._running.values()), None)
         if running is None:
@@ -132,12 +106,14 @@ class Faults:
         tracer, known = self._tracer, len(self._records)
         running = self._running[threading.get_ident()] = _Running(this, tracer.current_path())
         tracer.writers.backward_path = running.path
-        self._sequels = [sequel for sequel in self._sequels if not sequel.optimizers]
+        self._updates.backward_started()
         if any(silent_error.is_changed_silently(saved) for saved in list(tracer.copied)):
             this.keep_graph = True  # to measure the damage afterwards
         try:
             yield
-            self._measure(running)
+            if this.keep_graph:
+                silent = {writer for hit in running.hits if not hit.raises for writer in hit.culprits}
+                self._damage.measure(this, silent)
         finally:
             del self._running[threading.get_ident()]
             tracer.writers.backward_path = None
@@ -145,21 +121,17 @@ class Faults:
             sequel = self._sequel(running)
             for hit in running.hits:
                 self._record(hit, running, sequel)
-            self._passes += 1
-            tracer.tick += 1
-            self._last_pass[running.path] = tracer.tick
+            self._updates.backward_finished(running.path)
             if len(self._records) > known:
                 self._on_new()
 
-    def _sequel(self, running: _Running) -> _Sequel | None:
+    def _sequel(self, running: _Running) -> Sequel | None:
+        """Only for a pass that met an update for the first time, as it walks the graph."""
         keys = ((writer, hit.saved.path, running.path) for hit in running.hits for writer in hit.writers)
-        if not any(key[0].facts.is_update and key not in self._records for key in keys):
-            return None
-        frames = self._tracer.sites.frames(running.this.frame)
-        self._sequels.append(_Sequel(training.BackwardNames(graph.root_nodes(running.this.roots), frames)))
-        return self._sequels[-1]
+        new = {key[0] for key in keys if key[0].facts.is_update and key not in self._records}
+        return self._updates.sequel_of(running.this, new) if new else None
 
-    def _record(self, hit: Hit, running: _Running | None, sequel: _Sequel | None = None) -> None:
+    def _record(self, hit: Hit, running: _Running | None, sequel: Sequel | None = None) -> None:
         saved = hit.saved
         for writer in hit.culprits:
             key = writer, saved.path, running.path if running else None
@@ -172,7 +144,9 @@ class Faults:
                 if writer is None and saved.watch.shared:
                     self.on_unknown_write(saved.path)
             if running and sequel and writer and writer.facts.is_update:
-                self._add_training_facts(record, hit, writer, running, sequel)
+                record.spoiled = record.spoiled or Spoiled(sequel)
+                if record.spoiled.sequel is sequel:
+                    self._updates.note(record.spoiled, hit, running.path)
             record.count += 1
             record.raises |= hit.raises
             if hit.raises and saved.copy is None:
@@ -183,101 +157,22 @@ class Faults:
                     record.fault, saved_result=seen.is_result, saved_in_library=seen.in_library
                 )
 
-    def _add_training_facts(
-        self, record: _Record, hit: Hit, writer: Writer, running: _Running, sequel: _Sequel
-    ) -> None:
-        if record.sequel not in (None, sequel):
-            return
-        if record.sequel is None and writer.snapshot is not None:
-            frames = self._tracer.sites.frames(running.this.frame)
-            twins = (r for r in self._records.values() if r.writer is writer and r.sequel is sequel)
-            roots = graph.root_nodes(running.this.roots)
-            twin = next(twins, None)
-            record.carriers = twin.carriers if twin else training.carriers(writer.snapshot, roots, frames)
-        record.sequel = sequel
-        record.repeats_backward |= self._last_pass.get(running.path, -1) > hit.saved.tick
-        record.behind |= graph.leaf_ids([hit.node] if hit.node else [])
-
-    def _measure(self, running: _Running) -> None:
-        """Repeats the pass with one silent write let through at a time, until each shows a difference."""
-        silent = {writer for hit in running.hits if not hit.raises for writer in hit.culprits}
-        for writer in silent if running.this.keep_graph else ():
-            errors = self._errors.setdefault(writer, [])
-            if not any(errors):
-                errors.append(
-                    silent_error.measure(
-                        running.this, self._owned, self._exposing(set()), self._exposing({writer})
-                    )
-                )
-
-    @contextmanager
-    def _exposing(self, writers: set[Writer | None]) -> Iterator[None]:
-        self._exposed = writers
-        try:
-            yield
-        finally:
-            self._exposed = None
-
-    def _update(self, writer: Writer, leaf: torch.Tensor) -> None:
-        writer.leaves.add(id(leaf))
-        if self._snapshot_at.get(writer) != self._passes and writer.snapshots < _MOST_SNAPSHOTS:
-            self._snapshot_at[writer] = self._passes
-            writer.snapshots += 1
-            writer.snapshot = training.take_snapshot(self._tracer.sites.frames())
-
-    def _before_step(self, optimizer: Optimizer) -> None:
-        for sequel in self._sequels:
-            sequel.optimizers.add(id(optimizer))
-            sequel.parameters.update(id(p) for p in events.parameters_of(optimizer) if p.requires_grad)
-        self._tracer.writers.optimizer = id(optimizer)
-        self._step_paths.add(self._tracer.current_path())
-
-    def _after_step(self, optimizer: Optimizer) -> None:
-        self._tracer.writers.optimizer = None
-        if self._sequels:
-            self._on_new()
-
     def _fault(self, record: _Record) -> Fault:
-        writer, sequel = record.writer, record.sequel
-        backward = Backward(tuple(map(Frame, record.backward.sites))) if record.backward else None
-        kind = Kind.OVERWRITTEN if record.raises else Kind.SILENT
-        if writer and sequel and backward:
-            if writer.optimizer in sequel.optimizers if writer.optimizer else _is_carried(record):
-                kind = Kind.STALE
-            elif record.raises and _is_between(writer):
-                kind = Kind.ORDER
-            wanted = sequel.names.wanted(frozenset(sequel.parameters), writer.leaves)
-            backward = replace(
-                backward,
-                inputs=sequel.names.expressions(wanted),
-                foreign=sequel.names.foreign(wanted, writer.leaves),
-                steps_run=frozenset((s.unit, s.line) for path in self._step_paths for s in path.sites),
-                needs_saved=bool(wanted & record.behind),
-            )
-        errors = [] if record.raises else self._errors.get(writer, [])
-        return replace(
+        writer = record.writer
+        fault = replace(
             record.fault,
-            kind=kind,
+            kind=Kind.OVERWRITTEN if record.raises else Kind.SILENT,
             write=writer.facts if writer else None,
             saved=tuple(map(Frame, record.saved.sites, record.holders or [None] * len(record.saved.sites))),
-            backward=backward,
-            carriers=record.carriers if kind is Kind.STALE else (),
+            backward=Backward(tuple(map(Frame, record.backward.sites))) if record.backward else None,
             count=record.count,
-            gradient_error=max(filter(None, errors), default=None),
+            gradient_error=None if record.raises else self._damage.largest(writer),
         )
+        return self._updates.refined(fault, writer, record.spoiled) if writer and record.spoiled else fault
 
 
 def _union(first: frozenset[str] | None, second: frozenset[str] | None) -> frozenset[str] | None:
     return first if second is None else second | (first or second)
-
-
-def _is_carried(record: _Record) -> bool:
-    return record.repeats_backward and bool(record.carriers)
-
-
-def _is_between(writer: Writer) -> bool:
-    """Whether the update is part of the training loop, and not of a forward pass."""
-    return not any(site.function.startswith("forward:") for site in writer.path.sites)
 
 
 def _operation(node: Any) -> str:

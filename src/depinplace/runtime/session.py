@@ -19,9 +19,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from depinplace import _protocol
 from depinplace._protocol import CannotCheck, Outcome, Plan
-from depinplace.runtime import loading, sites
+from depinplace.runtime import library_files, loading, sites
 from depinplace.runtime.files import Files
 from depinplace.runtime.patches import after_import, wrapped
+from depinplace.runtime.redirects import Redirects
 from depinplace.runtime.shadow import Shadow
 from depinplace.runtime.sites import Sites
 
@@ -49,7 +50,10 @@ class Session:
         enter = self._stack.enter_context
         self._register()
         unchanged = () if self.plan.libraries else sites.library_folders()
-        enter(Files(Shadow(self.plan.folder, self.plan.roots), unchanged).containing())
+        redirects = Redirects(Shadow(self.plan.folder, self.plan.roots), unchanged)
+        enter(redirects.stack)
+        Files(redirects).install()
+        library_files.install(redirects)
         enter(loading.from_source(self.sites, lambda path: self.outcome.files.add(path)))
         enter(after_import("torch", self._watch_torch))
         enter(wrapped(os, "_exit", self._exit))

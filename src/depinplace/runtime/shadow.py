@@ -40,6 +40,10 @@ class Shadow:
             path[len(self._files) :] or os.sep if is_within(path, [self._files]) and os.sep == "/" else path
         )
 
+    def holds_working_directory(self) -> bool:
+        """Whether the program has entered a folder that only the shadow has."""
+        return os.getcwd() != self.visible(os.getcwd())
+
     def resolve(self, path: str, follow: bool = True) -> str | None:
         """The absolute path, or None for devices, download caches and the run's temporary files."""
         absolute = os.path.join(self.visible(os.getcwd()), path) if not os.path.isabs(path) else path

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 
-from depinplace.runtime import graph, internals
+from depinplace.runtime import events, graph, internals
 from depinplace.runtime.events import Pass
-from depinplace.runtime.saved import Saved, same_values
+from depinplace.runtime.saved import Saved, Writer, same_values
 
 _NOISE = 64  # in units of the dtype's epsilon
 
@@ -21,15 +22,47 @@ def is_changed_silently(saved: Saved) -> bool:
     return not same_values(saved.replacement[1] if saved.replacement else saved.tensor, saved.original)
 
 
-def measure(
+class Damage:
+    """Repeats a pass with one silent write let through at a time, until each has shown a difference."""
+
+    def __init__(self) -> None:
+        self.exposed: set[Writer | None] | None = None  # during a repeated pass
+        self._errors: dict[Writer | None, list[float | None]] = {}
+        self._owned: set[int] = set()  # the parameters of optimizers
+
+    def watching(self) -> AbstractContextManager[None]:
+        return events.on_new_parameters(lambda parameters: self._owned.update(map(id, parameters)))
+
+    def measure(self, this: Pass, writers: set[Writer | None]) -> None:
+        for writer in writers:
+            errors = self._errors.setdefault(writer, [])
+            if not any(errors):
+                errors.append(_measure(this, self._owned, self._exposing(set()), self._exposing({writer})))
+
+    @contextmanager
+    def _exposing(self, writers: set[Writer | None]) -> Iterator[None]:
+        self.exposed = writers
+        try:
+            yield
+        finally:
+            self.exposed = None
+
+    def is_harmless(self, writer: Writer | None) -> bool:
+        """Whether every pass could be repeated, and none differed."""
+        return set(self._errors.get(writer, ())) == {0}
+
+    def largest(self, writer: Writer | None) -> float | None:
+        return max(filter(None, self._errors.get(writer, ())), default=None)
+
+
+def _measure(
     this: Pass, owned: set[int], bridged: AbstractContextManager[Any], exposed: AbstractContextManager[Any]
 ) -> float | None:
     """The largest relative error of a gradient: 0 if they agree, None if the pass cannot be repeated."""
     nodes = graph.reachable(graph.root_nodes(this.roots))
     leaves = tuple(this.inputs or (leaf for leaf in graph.leaves(nodes) if leaf.is_leaf))
-    if this.accumulates and not owned.isdisjoint(
-        map(id, leaves)
-    ):  # no step uses a target network's gradients
+    # No step uses a target network's gradients.
+    if this.accumulates and not owned.isdisjoint(map(id, leaves)):
         leaves = tuple(
             leaf for leaf in leaves if id(leaf) in owned or not isinstance(leaf, torch.nn.Parameter)
         )

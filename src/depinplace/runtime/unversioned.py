@@ -14,16 +14,8 @@ from depinplace.runtime.tracer import Tracer
 
 # The methods of ProcessGroup that overwrite their first argument.
 _COLLECTIVES = (
-    *(
-        "allreduce",
-        "allreduce_coalesced",
-        "broadcast",
-        "reduce",
-        "recv",
-        "recv_anysource",
-        "gather",
-        "scatter",
-    ),
+    *("allreduce", "allreduce_coalesced", "broadcast", "reduce"),
+    *("recv", "recv_anysource", "gather", "scatter"),
     *("allgather", "_allgather_base", "all_gather_single", "alltoall", "alltoall_base", "all_to_all_single"),
     *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single"),
 )
