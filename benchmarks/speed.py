@@ -62,7 +62,7 @@ def step() -> None:
             "detect_anomaly": torch.autograd.detect_anomaly,
             "allow_mutation": torch.autograd.graph.allow_mutation_on_saved_tensors,
         }
-        with kernels.installed():
+        with kernels.installed:
             others = {name: functools.partial(run, context) for name, context in contexts.items()}
             print(f"{workload.__name__}:", ratios(31, lambda: run(contextlib.nullcontext), **others))  # noqa: B023
 

@@ -29,7 +29,17 @@ WRITES = (
     *("{a}[0].copy_({b}[1].sin())", "{a}[0], {a}[1] = {a}[1].sin(), {a}[0].cos()"),
 )
 CALLS = ("{new} = pure({a})", "{a} = bump({a})", "shrink({a})", "{new} = bump({a} * 1)")
+# What a branch that the run does not take may do.
+BRANCHES = (
+    "{a} = {b}",
+    "{a} = {b}.t()",
+    "kept.append({a})",
+    "{a} = {a} + {b}",
+    "{a} *= 0.8",
+    "return {a} + {b}",
+)
 PRELUDE = """
+OTHER_PATH = False
 layer = nn.Linear(4, 4)
 act = nn.LeakyReLU(0.3, inplace=True)
 
@@ -68,19 +78,23 @@ result = score.detach()
 
 
 def generate(seed, whole=False):
-    """With `whole`, there are also helper functions, loops and two optimizers."""
-    rng = random.Random(seed)
-    names, lines = ["x"], []
+    """With `whole`, there are also helper functions, loops, two optimizers, and branches under OTHER_PATH."""
+    rng, branching = random.Random(seed), random.Random(-seed - 1)
+    names, lines = ["x"], ["    kept = []"]
 
     def statement(kinds, indent):
         template = rng.choice(rng.choice(kinds))
         new = f"v{len(names)}"
         line = template.format(a=rng.choice(names[-3:]), b=rng.choice(names), new=new)
         if template in SAVERS + VIEWS:
-            line = f"{new} = {line}"
+            passed_on = whole and branching.random() < 0.1
+            line = f"{new} = {line}" + f" if not OTHER_PATH else {names[-1]}" * passed_on
         if line.startswith(f"{new} ="):
             names.append(new)
         lines.append(f"{'    ' * indent}{line}")
+        if whole and branching.random() < 0.2:
+            branch = branching.choice(BRANCHES).format(a=branching.choice(names), b=branching.choice(names))
+            lines.extend(["    " * indent + "if OTHER_PATH:", "    " * (indent + 1) + branch])
 
     kinds = [SAVERS, SAVERS, VIEWS, WRITES, WRITES] + [CALLS] * whole
     for _ in range(rng.randint(3, 8)):
@@ -90,7 +104,7 @@ def generate(seed, whole=False):
                 statement(kinds, 2)
         else:
             statement(kinds, 1)
-    lines.append(f"    return {' + '.join(dict.fromkeys([names[-1], rng.choice(names)]))}")
+    lines.append(f"    return {' + '.join(dict.fromkeys([names[-1], rng.choice(names)]))} + sum(kept)")
     training = (
         TWO_OPTIMIZERS.format(*rng.sample([1, 2], 2)) if whole and rng.random() < 0.25 else ONE_BACKWARD
     )

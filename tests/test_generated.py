@@ -33,6 +33,21 @@ def test_a_fault_is_traced_exactly_when_pytorch_raises_and_the_reference_is_righ
     assert 60 < faulty < 240
 
 
+def assert_same_on_the_other_path(repaired, source, context):
+    """No run verified this path, so only the rules stand guard. It may have faults of its own."""
+    repaired, source = (
+        text.replace("OTHER_PATH = False", "OTHER_PATH = True") for text in (repaired, source)
+    )
+    try:
+        expected = observe(source, as_written=True)
+    except RuntimeError as error:
+        assert "single memory location" in str(error)  # `a += a.t()`
+        return
+    torch.testing.assert_close(
+        observe(repaired, as_written=True), expected, rtol=1e-4, atol=1e-6, msg=context
+    )
+
+
 def fix_generated(project, seed):
     """Whatever is written has to be the same program. Returns what became of it."""
     source = generate(seed, whole=True)
@@ -46,6 +61,7 @@ def fix_generated(project, seed):
         torch.testing.assert_close(result, original, rtol=1e-4, atol=1e-6, msg=context)
         return "no gradient" if "proves nothing" in str(report) else "declined"
     assert_same_program(project.read("train.py"), source)
+    assert_same_on_the_other_path(project.read("train.py"), source, context)
     return "wrapped" if "saved_tensors_hooks" in report.diff else "repaired" if report.findings else "healthy"
 
 

@@ -120,10 +120,47 @@ CASES = {
     "an in-place result that a second name still shows": (
         "h = x * 2\nskip = h\nh = F.elu(h, inplace=True)\nh.tanh_()\nif flag:\n    return skip\nreturn h",
         "",
-        [
-            "with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda t: t):",
-            "h = F.elu(h, inplace=True)",
-        ],
+        ["h = h.copy_(F.elu(h.clone(), inplace=True))"],
+    ),
+    "an in-place result that the caller may still read": (
+        "h = x * 2\nout = squash(h)\nif flag:\n    return h\nreturn out",
+        "def squash(t):\n    t = F.elu(t, inplace=True)\n    t[0] = 0\n    return t",
+        ["t = t.copy_(F.elu(t.clone(), inplace=True))"],
+    ),
+    "a layer that may be built without the flag gains no write": (
+        "h = x * 2\nskip = h\nh = act(h)\nh.tanh_()\nif flag:\n    return skip\nreturn h",
+        "act = nn.ELU(inplace=True)",
+        ["with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda t: t):", "h = act(h)"],
+    ),
+    "resize_, which only a second run sees": (
+        "m = torch.rand(4, 4)\ny = x * m\nm.resize_(2, 8)\nreturn y + m[0, 0]",
+        "",
+        ["y = x * m.clone()"],
+    ),
+    "an argument that another path passes on as it is": (
+        "h = x if flag else x * 2\nh += h.sin()\nreturn h * x",
+        "",
+        ["h += h.clone().sin()"],
+    ),
+    "a list on another path, and an in-place layer on the way": (
+        "h, kept = x * 2, []\nif flag:\n    kept.append(h)\nh = act(h)\nh += h.sin()\nreturn h + sum(kept)",
+        "act = nn.Hardtanh(inplace=True)",
+        ["h += h.clone().sin()"],
+    ),
+    "dropout, which returns its input in eval mode": (
+        "g = x * 2\nh = drop(g)\nh += h.sin()\nreturn h * g",
+        "drop = nn.Dropout(0.1)",
+        ["h += h.clone().sin()"],
+    ),
+    "a helper that returns its argument on another path": (
+        "g = x * 2\nh = scaled(g, flag)\nh += h.sin()\nreturn h * g",
+        "def scaled(t, skip):\n    if not skip:\n        t = t / 3\n    return t",
+        ["h += h.clone().sin()"],
+    ),
+    "a helper that always makes a new tensor": (
+        "g = x * 2\nh = scaled(g)\nh += h.sin()\nreturn h * g",
+        "def scaled(t):\n    t = t / 3\n    return t",
+        ["h = h + h.sin()"],
     ),
     "a caller that did not run": (
         "return bump(x * 2)",

@@ -25,6 +25,12 @@ CASES = {
         "return (1 + x).sin()",
         "",
     ),
+    "as_strided_ on a leaf, which only a second run sees": (
+        "write-to-leaf",
+        "h = torch.ones(4, 4, requires_grad=True)\nh.as_strided_((4, 4), (1, 4))\nreturn (h + x).sin()",
+        "return (1 + x).sin()",
+        "",
+    ),
     "a view of a leaf": (
         "write-to-leaf",
         "h = torch.ones(4, 4, requires_grad=True)\ntop = h[:2]\ntop *= x[:2]\nreturn h.sin()",

@@ -11,8 +11,8 @@ from enum import Enum
 import libcst as cst
 
 from depinplace_codemods import flow, syntax
-from depinplace_codemods.aliases import names_before, origins
-from depinplace_codemods.facts import Fault, Frame, Kind
+from depinplace_codemods.aliases import aliases, origins
+from depinplace_codemods.facts import Fault, Kind, Stack
 from depinplace_codemods.project import Project
 from depinplace_codemods.source import Source
 
@@ -46,12 +46,11 @@ def sharing(
     source = project[frame.site.unit]
     statement = source.enclosing(write, cst.BaseSmallStatement)
     scope = source.scope(write)
-    names = names_before(source, statement) if statement else {}
-    made_by = origins(target, names)
+    made_by = origins(source, target)
     own = syntax.dotted(syntax.base(target))
-    aliases = {name for name, held in names.items() if held & made_by} | frame.names | {own or ""}
-    aliases -= {"", *_other_pieces(fault, source, statement, own)}
-    if any(is_seen(source, write, alias) for alias in aliases - ({own} if rebinds else set())):
+    others = aliases(source, target) | frame.names | {own or ""}
+    others -= {"", *_other_pieces(fault, source, statement, own)}
+    if any(is_seen(source, write, alias) for alias in others - ({own} if rebinds else set())):
         return Sharing.SHARED
     arguments = set(syntax.parameters(scope)) if isinstance(scope, cst.FunctionDef | cst.Lambda) else set()
     outside = {origin for origin in made_by if isinstance(origin, str)}
@@ -62,7 +61,7 @@ def sharing(
     if (
         outside - arguments
         or (fault.write and fault.write.on_entry_input)
-        or _callers_see(fault, project, depth, own)
+        or _callers_see(fault.written[depth + 1 :], project, own)
     ):
         return Sharing.SHARED
     if not outside:
@@ -99,9 +98,9 @@ def _other_pieces(fault: Fault, source: Source, statement: cst.CSTNode | None, o
     return {syntax.dotted(name) or "" for name, value in pairs if value is defined[1]} - {own}
 
 
-def _callers_see(fault: Fault, project: Project, depth: int, own: str | None) -> bool:
+def _callers_see(callers: Stack, project: Project, own: str | None = None) -> bool:
     attribute = f".{own.partition('.')[2]}" if own and "." in own else None
-    for frame in fault.written[depth + 1 :]:
+    for frame in callers:
         held = {name for name in frame.names if not (attribute and name.endswith(attribute))}
         if not held:
             continue
@@ -137,24 +136,25 @@ def _other_callers_see(
 
 def argument_is_seen(source: Source, call: cst.Call, argument: cst.BaseExpression) -> bool:
     """Whether a write to an argument, made by the call, may be read by the caller."""
-    statement = source.enclosing(call, cst.BaseSmallStatement)
-    names = names_before(source, statement) if statement else {}
-    made_by = origins(argument, names)
-    aliases = {name for name, held in names.items() if held & made_by}
-    aliases |= {syntax.dotted(part) or "" for part in syntax.shared_parts(argument)}
-    return any(is_seen(source, call, alias) for alias in aliases - {""})
+    holders = aliases(source, argument)
+    holders |= {syntax.dotted(part) or "" for part in syntax.shared_parts(argument)}
+    return any(is_seen(source, call, alias) for alias in holders - {""})
 
 
-def saves_shared_operand(fault: Fault, source: Source, node: cst.CSTNode, frame: Frame) -> bool:
+def saves_shared_operand(fault: Fault, project: Project, node: cst.CSTNode, depth: int) -> bool:
     """Whether an in-place call saved its result, which is an operand that other names still show.
 
     A copy of the operand would hide this call's write from them, and a copy of the result the later ones.
     """
     if not fault.saved_result or not isinstance(node, cst.Call):
         return False
+    frame = fault.saved[depth]
+    source = project[frame.site.unit]
     given = filter(None, (syntax.subject(node), *(argument.value for argument in node.args)))
     operands = [operand for operand in given if syntax.dotted(syntax.base(operand)) in frame.names]
-    is_callers = bool(fault.write and fault.write.on_entry_input)
+    is_callers = (fault.write and fault.write.on_entry_input) or _callers_see(
+        fault.saved[depth + 1 :], project
+    )
     return any(is_callers or argument_is_seen(source, node, operand) for operand in operands)
 
 

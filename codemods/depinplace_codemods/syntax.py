@@ -20,6 +20,13 @@ _PASS_THROUGH = {
     "zip", "enumerate", "reversed", "list", "tuple", "dict", "iter", "next", "sorted", "rearrange",
 }  # fmt: skip
 _LIBRARIES = {"torch", "F", "nn", "np", "einops", "functional", "T", "th"}
+_FLAG_POSITION = {
+    **dict.fromkeys(("relu", "relu6", "selu", "silu", "mish", "hardsigmoid", "hardswish"), 1),
+    **dict.fromkeys(("elu", "celu", "leaky_relu"), 2),
+    **dict.fromkeys(("hardtanh", "threshold", "dropout", "dropout1d", "dropout2d", "dropout3d"), 3),
+    **dict.fromkeys(("alpha_dropout", "feature_alpha_dropout"), 3),
+    "rrelu": 4,
+}
 METADATA = {"shape", "size", "dtype", "device", "ndim", "dim", "numel", "new_zeros", "new_ones", "new_empty"}
 
 
@@ -151,6 +158,20 @@ def argument(call: cst.Call, name: str, position: int | None) -> cst.Arg | None:
     ):
         return positional[position]
     return keyword(call, name)
+
+
+def inplace_flag(call: cst.Call) -> cst.Arg | None:
+    """Of a function such as `F.relu`, by keyword or by position."""
+    return argument(call, "inplace", _FLAG_POSITION.get(callee(call)))
+
+
+def may_return_input(call: cst.Call) -> bool:
+    """For `F.relu(x, True)`, or the layer that `nn.ReLU(True)` builds. Dropout returns its input in eval mode."""
+    name, flag = callee(call), inplace_flag(call)
+    if flag is not None and dotted(flag.value) != "False":
+        return True
+    by_position = name.endswith("LU") and any(dotted(a.value) == "True" for a in call.args)
+    return by_position or name in ("Identity", "Flatten", "Unflatten") or "dropout" in name.lower()
 
 
 def parameters(function: cst.FunctionDef | cst.Lambda) -> list[str]:

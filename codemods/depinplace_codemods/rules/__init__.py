@@ -29,6 +29,7 @@ from depinplace_codemods.rules import (
     split_loop,
     underscore_method,
     writable_views,
+    write_back,
 )
 from depinplace_codemods.text import Edit
 
@@ -48,6 +49,7 @@ RULES: tuple[tuple[Rule, set[Kind]], ...] = (
     (copy_result.copy_result, _SAVED | {Kind.VIEW, Kind.EXPANDED}),
     (copy_leaf.copy_leaf, {Kind.LEAF}),
     (copy_before_write.copy_before_write, _WRITES),
+    (write_back.write_back, {Kind.OVERWRITTEN}),
     (writable_views.writable_views, {Kind.VIEW}),
     (detach_foreign.detach_foreign, _SAVED),
     (limit_backward.limit_backward, _SAVED),

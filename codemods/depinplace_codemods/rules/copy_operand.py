@@ -29,7 +29,7 @@ def copy_operand(fault: Fault, project: Project) -> Iterator[Edit]:
             and not (depth == 0 and nodes and _writes_itself(nodes[0]))
         ):
             return  # the write is inside this call, and a copy of its argument would hide it
-        if nodes and saves_shared_operand(fault, source, nodes[0], frame):
+        if nodes and saves_shared_operand(fault, project, nodes[0], depth):
             return
         operands = [
             operand for node in nodes if is_exact or not _only_views(node) for operand in _operands(node)

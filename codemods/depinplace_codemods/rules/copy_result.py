@@ -27,7 +27,7 @@ def copy_result(fault: Fault, project: Project) -> Iterator[Edit]:
         node = source.node_at(frame.site, (cst.Call, cst.BinaryOperation))
         if node is None or (frame.site.span in write_sites and frame.site.column is not None):
             return
-        if saves_shared_operand(fault, source, node, frame):
+        if saves_shared_operand(fault, project, node, depth):
             return
         statement = source.parent(node)
         rank = (2 if refused or fault.saved_result else 2.7) + min(len(source.loops_around(node)), 3) / 10

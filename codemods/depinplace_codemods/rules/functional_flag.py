@@ -13,20 +13,12 @@ from depinplace_codemods.project import Project
 from depinplace_codemods.rules.underscore_method import using_result
 from depinplace_codemods.text import Edit
 
-_FLAG_POSITION = {
-    **dict.fromkeys(("relu", "relu6", "selu", "silu", "mish", "hardsigmoid", "hardswish"), 1),
-    **dict.fromkeys(("elu", "celu", "leaky_relu"), 2),
-    **dict.fromkeys(("hardtanh", "threshold", "dropout", "dropout1d", "dropout2d", "dropout3d"), 3),
-    **dict.fromkeys(("alpha_dropout", "feature_alpha_dropout"), 3),
-    "rrelu": 4,
-}
-
 
 def functional_flag(fault: Fault, project: Project) -> Iterator[Edit]:
     for frame in fault.written[:1]:
         source = project[frame.site.unit]
         for call in (node for node in source.nodes_at(frame.site) if isinstance(node, cst.Call)):
-            flag = syntax.argument(call, "inplace", _FLAG_POSITION.get(syntax.callee(call)))
+            flag = syntax.inplace_flag(call)
             target = syntax.argument(call, "input", 0)
             if flag is None or target is None or not source.is_one_line(flag.value):
                 continue

@@ -13,7 +13,12 @@ from depinplace.targets.target import Target, entry_of
 from depinplace_codemods.facts import Backward, Fault, Frame, Kind
 
 _MOST_BRIDGING_RUNS = 8
-_VIEW_ERRORS = ("has been modified inplace", "is being modified inplace")
+# What PyTorch raises where a run with shortcuts has no kernel or no bridge.
+_REFUSALS = (
+    "has been modified inplace",
+    "is being modified inplace",
+    "is being used in an in-place operation",
+)
 
 
 @dataclass
@@ -106,7 +111,7 @@ def _trace(runner: Runner, target: Target, record: bool) -> Subject:
     for _ in range(_MOST_BRIDGING_RUNS):
         run = runner.run(target, plan)
         asked = not all(fault.bridged for fault in run.faults)
-        refused = asked or bool(run.status and any(text in run.output for text in _VIEW_ERRORS))
+        refused = asked or bool(run.status and any(text in run.output for text in _REFUSALS))
         expands = plan.bridge_expands.union(*(outcome.expands for outcome in run.outcomes))
         bridged = replace(plan, thorough=plan.thorough or refused, bridge_expands=expands)
         if bridged == plan:

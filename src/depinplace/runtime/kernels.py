@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -20,13 +20,12 @@ from depinplace.runtime.internals import KEY, KEY_NAME, KEY_SET, exclude_keys, i
 _BOOKKEEPING = {"requires_grad_", "detach_", "record_stream", "retain_grad", "rename_", "_coalesced_"}
 # These update their running statistics, though no schema says so.
 BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
+# torch's own operators call these on their temporaries all the time, and programs hardly ever.
+_RESHAPING = {"aten::resize_", "aten::as_strided_"}
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 Handler = Callable[["Operator", tuple[Any, ...], dict[str, Any]], Any]
 _handlers: list[Handler] = []
-_users = 0
-_registrations = ExitStack()
-_lock = threading.Lock()
 
 
 class Operator:
@@ -117,29 +116,45 @@ def _library(namespace: str) -> Iterator[torch.library.Library]:
         library._destroy()
 
 
+class _Shared:
+    """A context that may be nested. The first user enters it, and the last one leaves."""
+
+    def __init__(self, context: Callable[[], AbstractContextManager[None]]) -> None:
+        self._context, self._stack = context, ExitStack()
+        self._users, self._lock = 0, threading.Lock()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._stack.enter_context(self._context())
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._stack.close()
+
+
 @contextmanager
-def installed() -> Iterator[None]:
-    """Registers the kernels, which lie dormant until a thread enters `enabled`. May be nested."""
-    global _users
-    with _lock:
-        if not _users:
-            _registrations.enter_context(_library("_")).fallback(torch.library.fallthrough_kernel, KEY_NAME)
-            aten = _registrations.enter_context(_library("aten"))
-            for schema in writing_schemas():
+def _registered(reshaping: bool) -> Iterator[None]:
+    with _library("_") as everything, _library("aten") as aten:
+        if not reshaping:
+            everything.fallback(torch.library.fallthrough_kernel, KEY_NAME)
+        for schema in writing_schemas():
+            if (schema.name in _RESHAPING) == reshaping:
                 aten.impl(_full_name(schema), _kernel(schema), KEY_NAME)
-        _users += 1
-    try:
         yield
-    finally:
-        with _lock:
-            _users -= 1
-            if not _users:
-                _registrations.close()
+
+
+# The kernels lie dormant until a thread enters `enabled`.
+installed = _Shared(functools.partial(_registered, reshaping=False))
+installed_for_reshaping = _Shared(functools.partial(_registered, reshaping=True))
 
 
 @contextmanager
 def handled_by(handler: Handler) -> Iterator[None]:
-    with installed():
+    with installed:
         _handlers.append(handler)
         try:
             yield

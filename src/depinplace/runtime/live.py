@@ -14,7 +14,7 @@ from depinplace.runtime.tracing import Tracing
 
 def kept_ready() -> AbstractContextManager[None]:
     """Spares many short traces the registration of the kernels."""
-    return kernels.installed()
+    return kernels.installed
 
 
 @contextmanager

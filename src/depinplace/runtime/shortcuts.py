@@ -2,6 +2,7 @@
 
 Each call of a Python kernel costs tens of microseconds, and these stretches make most of the calls. If a
 saved tensor is written in one after all, its version still moves, and the run is repeated without shortcuts.
+The same goes for `resize_` and `as_strided_`, which have no kernel beside these shortcuts.
 """
 
 from __future__ import annotations

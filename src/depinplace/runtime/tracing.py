@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from depinplace._protocol import Line, Outcome
-from depinplace.runtime import internals, unversioned
+from depinplace.runtime import internals, kernels, unversioned
 from depinplace.runtime.faults import Faults
 from depinplace.runtime.hooks import Hooks
 from depinplace.runtime.lines import LineWatcher
@@ -57,8 +57,10 @@ class Tracing:
                     enter(wrapped(torch.jit, name, self._scripting))
             if views:
                 enter(views.installed())
-            elif self._for_repair:
+            if self._for_repair and not thorough:
                 enter(self._shortcuts.installed())
+            else:
+                enter(kernels.installed_for_reshaping)
             if self._for_repair:
                 self.faults.on_unknown_write = Poller(tracer, self.lines).suspect
                 enter(self.writers.noting_constructors())
