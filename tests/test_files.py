@@ -49,6 +49,7 @@ SAVED = {
     "a line separator in a string": lambda text: text.replace(
         "import torch", "import torch; '\u2028\x1c\x85'"
     ).encode(),
+    "a string of 400 pieces": lambda text: (text + "blob = (\n" + "  'abc'\n" * 400 + ")\n").encode(),
     "a comprehension": lambda text: (
         text.replace("z = y", "[z] = [y").replace("; kept", " for _ in 'a']; kept").encode()
     ),
@@ -85,6 +86,24 @@ def test_inserted_and_moved_lines_take_the_files_line_ends(project, ending):
     assert project.read("train.py") == source.replace("\tw -=", "\twith torch.no_grad():\n\t\tw -=").replace(
         "\n", ending
     )
+
+
+def test_a_diff_made_in_a_subfolder_applies_above(project, monkeypatch):
+    project.write("pyproject.toml", b"")
+    project.write("net.py", PROGRAM, header="")
+    project.write("scripts/train.py", "import sys\nsys.path.append('..')\nimport net\n")
+    monkeypatch.chdir("scripts")
+    report = project.fix("train.py", dry_run=True)
+    assert "start from ../" in report.notes[0]
+    subprocess.run(["git", "apply"], input=report.diff.encode(), cwd=project.root, check=True)
+    assert project.check("train.py").exit_code == 0
+
+
+def test_a_file_that_libcst_cannot_parse_is_named(project):
+    project.write("train.py", PROGRAM + "blob = (\n" + "  'abc'\n" * 3500 + ")\n", header="")
+    assert {finding.rejected for finding in project.fix("train.py").findings} == {
+        "libcst cannot parse train.py"
+    }
 
 
 def test_mode_and_symlink_are_kept(block):

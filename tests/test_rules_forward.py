@@ -184,6 +184,22 @@ CASES = {
         "",
         ["h[t] = h[t - 1].clone().sin()"],
     ),
+    "a recurrence of two lines needs no copy of the whole": (
+        "h = x * 1\nfor t in range(3):\n    h[t + 1, 0] = h[t, 1]\n    h[t + 1, 1] = h[t, 0].sin()\nreturn h",
+        "",
+        ["h[t + 1, 1] = h[t, 0].clone().sin()"],
+    ),
+    "a shortcut that is empty in another configuration": (
+        "g = x * 2\nh = shortcut(g)\nh += h.sin()\nreturn h * g",
+        "shortcut = nn.Linear(4, 4) if __name__ else nn.Sequential()",
+        ["h += h.clone().sin()"],
+    ),
+    "an array that an environment reuses": (
+        "state = np.ones(4, 'float32')\nfor _ in range(2):\n    x = x * net(torch.from_numpy(state))\n"
+        "    state += 1\nreturn x",
+        "import numpy as np\nnet = nn.Linear(4, 4)",
+        ["x = x * net(torch.from_numpy(state).clone())"],
+    ),
     "a mask that is reused": (
         "for t in range(3):\n    x = x.masked_fill(seen, 0) + x\n    seen[t] = True\nreturn x",
         "seen = torch.zeros(4, dtype=torch.bool)",
@@ -265,6 +281,14 @@ def test_case(project, name):
     assert added(project, script(body, prelude))[0] == expected
     second = project.fix("train.py")
     assert (second.exit_code, second.findings, second.diff) == (0, (), "")
+
+
+def test_a_caller_in_another_file_keeps_the_write_visible(project):
+    project.write("ops.py", "def unit(t):\n    t /= t.norm()\n    return t\n")
+    project.write("index.py", "from ops import unit\ndef index(bank):\n    unit(bank)\n    return bank\n")
+    project.write("train.py", script("return unit(x * 2)", "import index\nfrom ops import unit"), header="")
+    assert project.fix("train.py").exit_code == 0
+    assert "t /= t.clone().norm()" in project.read("ops.py")
 
 
 def test_thirty_faults_of_mixed_kinds_take_few_runs(project):

@@ -81,8 +81,8 @@ SAFE = {
     "shared parameters": (
         loop(
             f"{LOSSES}{D_FIRST}opt_d.step()\n{G_LAST}",
-            "both = [*G.parameters(), *D.parameters()]\nopt_g = torch.optim.SGD(both, 0.1)",
-        ),
+            "both = [*G.parameters(), *D.parameters()]\nopt_both = torch.optim.SGD(both, 0.1)",
+        ).replace("    opt_g.", "    opt_both."),
         ["+g_grads = torch.autograd.grad(g_loss, both, retain_graph=True, allow_unused=True)"],
     ),
     "agents in a loop": (
@@ -207,6 +207,11 @@ STALE = {  # the faulty loop, what comes before it, and the loop as it was meant
         "x = torch.randn(2, 3)\nold = G(x)",
         f"loss = (2 * G(x) - old.detach()).exp().mean()\n{UPDATE}",
     ),
+    "a network that gets its gradients in no other way": (
+        f"loss = (G(x) * score).sin().mean()\n{UPDATE}",
+        "x = torch.randn(2, 3)\nscore = D(G(x))",
+        f"loss = (G(x) * D(G(x))).sin().mean()\n{UPDATE}",
+    ),
     "features that a detach would freeze": (
         f"loss = D(features).pow(2).mean()\n{UPDATE}",
         "x = torch.randn(2, 3)\nhidden = G(x)\nfeatures = hidden.tanh()",
@@ -240,6 +245,12 @@ def test_stale_graph(project, name):
     torch.testing.assert_close(observe(project.read("train.py")), observe(loop(meant, prelude)))
 
 
+def test_an_advantage_is_detached_and_not_computed_again(project):
+    prelude = "x = torch.randn(2, 3)\nD(x).sum().backward()\nopt_d.step()\nold = G(x)\nadvantage = 1 - D(x)"
+    project.write("train.py", loop(f"loss = (G(x) * advantage * old).sin().mean()\n{UPDATE}", prelude), "")
+    assert "+advantage = (1 - D(x)).detach()" in project.fix("train.py", unsafe_fixes=True).diff
+
+
 def test_safe_repairs_are_written_while_an_unsafe_one_waits(project):
     project.write(
         "train.py",
@@ -261,6 +272,53 @@ def test_a_step_that_the_run_skips_keeps_its_gradients(project):
     assert_same_program(
         *(text.replace("BOTH = False", "BOTH = True") for text in (project.read("train.py"), source))
     )
+
+
+OTHER_PATHS = {  # what stands between the critic's step and the generator's update, and what comes before the loop
+    "a continue": ("if OTHER and step:\n    continue", ""),
+    "a break": ("if OTHER and step:\n    break", ""),
+    "a use of the updated network": ("if OTHER:\n    g_loss = g_loss + D(G(torch.ones(2, 3))).mean()", ""),
+    "the same inside a helper": (
+        "g_loss = extended(g_loss)",
+        "def extended(loss):\n    return loss + D(G(torch.ones(2, 3))).mean() if OTHER else loss",
+    ),
+    "another term of the loss": ("if OTHER:\n    g_loss = g_loss + fake.abs().mean()", ""),
+    "a scheduler": (
+        "noted = 1\nif OTHER:\n    scheduler.step()",
+        "scheduler = torch.optim.lr_scheduler.ExponentialLR(opt_d, 0.5)",
+    ),
+    "a layer that is frozen": ("", "if OTHER:\n    G[0].requires_grad_(False)"),
+    "a group that is added": (
+        "g_loss = g_loss * E.weight.sum() if OTHER else g_loss",
+        "E = mlp(1)[0]\nif OTHER:\n    opt_g.add_param_group({'params': E.parameters()})",
+    ),
+    "parameters that depend on a flag": (
+        "g_loss = g_loss * E.weight.sum() if OTHER else g_loss",
+        "E = mlp(1)[0]\nopt_g = torch.optim.SGD([*G.parameters(), *(E.parameters() if OTHER else ())], 0.1)",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_PATHS)
+def test_a_reordering_holds_on_a_path_that_did_not_run(project, name):
+    between, prelude = OTHER_PATHS[name]
+    source = loop(f"{LOSSES}{D_FIRST}opt_d.step()\n{between}\n{G_LAST}", f"OTHER = False\n{prelude}")
+    project.write("train.py", source, header="")
+    report = project.fix("train.py")
+    assert report.exit_code == 0, str(report)
+    assert_same_program(
+        *(t.replace("OTHER = False", "OTHER = True") for t in (project.read("train.py"), source))
+    )
+
+
+def test_a_second_phase_is_reached_or_else_named(project):
+    first = loop(f"loss = G(torch.ones(2, 3)).sum()\n{UPDATE}").replace("range(3)", "range(300)")
+    project.write(
+        "train.py", f"{first}for _ in range(2):\n    G(torch.ones(3)).exp().add_(1).sum().backward()\n", ""
+    )
+    assert project.check("train.py").exit_code == 1
+    (note,) = project.check("train.py", steps=3).notes
+    assert f"the backward pass at train.py:{len(first.splitlines()) + 2}" in note
 
 
 def test_a_teacher_that_is_replaced_through_data_is_a_silent_fault(project):

@@ -7,7 +7,39 @@ from oracle import observe
 from test_rules_forward import script
 
 CHECKPOINT = "from torch.utils.checkpoint import checkpoint"
+KEEPS_INPUT = """
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, t):
+        ctx.t = t
+        return t * t
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * ctx.t * grad
+"""
+WRITES_GRADIENT = """
+class Damp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, t):
+        return t.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        grad[0] = 0
+        return grad
+"""
 CASES = {
+    "an attribute of ctx": (
+        "for _ in range(2):\n    x += Square.apply(x) / 9\nreturn x",
+        "for _ in range(2):\n    x = x + x * x / 9\nreturn x",
+        KEEPS_INPUT,
+    ),
+    "a gradient that another branch shares": (
+        "return x.sin() + Damp.apply(x)",
+        "return x.sin() + torch.cat([x[:1].detach(), x[1:]])",
+        WRITES_GRADIENT,
+    ),
     "through .data": (
         "h = x.sigmoid()\nh.data.mul_(2)\nreturn h",
         "h = x.sigmoid()\nreturn h + h.detach()",
@@ -61,6 +93,27 @@ def test_silent_fault(project, name):
         float((today - right).abs().max() / right.abs().max()), rel=1e-3
     )
     torch.testing.assert_close(observe(project.read("train.py"))["w.grad"], right)
+
+
+def test_a_write_to_a_gradient_that_nobody_shares_is_left_alone(project):
+    project.write(
+        "train.py", script("h = Damp.apply(x).tanh()\nh += 1\nreturn h", WRITES_GRADIENT), header=""
+    )
+    report = project.fix("train.py")
+    assert [finding.write.source.strip() for finding in report.findings] == ["h += 1"]
+    assert report.exit_code == 0
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_tensor_that_a_checkpoint_captures(project, reentrant):
+    """The closure would see a rebound name too, so no edit helps."""
+    body = f"m = torch.ones(4)\ny = checkpoint(lambda t: (t * m).sin(), x, use_reentrant={reentrant})\nm *= 2\nreturn y"
+    project.write("train.py", script(body, CHECKPOINT), header="")
+    report = project.fix("train.py", unsafe_fixes=True)
+    assert [(f.kind, f.write.source.strip()) for f in report.findings] == [
+        ("silent-wrong-gradient", "m *= 2")
+    ]
+    assert (report.exit_code, report.diff) == (1, "")
 
 
 def test_the_line_of_a_numpy_write_is_found_when_it_recurs(project):

@@ -52,17 +52,8 @@ def _passing_layers(source: Tree, module: cst.Module) -> set[str]:
 
 
 def _helper_passes_on(source: Tree, call: cst.Call) -> bool:
-    helpers = _functions(source, source.module).get(syntax.callee(call), ())
+    helpers = source.functions.get(syntax.callee(call), ())
     return any(_returns_argument(source, helper) for helper in helpers)
-
-
-@remembered
-def _functions(source: Tree, module: cst.Module) -> dict[str, list[cst.FunctionDef]]:
-    found: dict[str, list[cst.FunctionDef]] = {}
-    for node in source.walk(module):
-        if isinstance(node, cst.FunctionDef):
-            found.setdefault(node.name.value, []).append(node)
-    return found
 
 
 @remembered

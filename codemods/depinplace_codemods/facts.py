@@ -99,6 +99,7 @@ class Backward:
     inputs: tuple[str, ...] = ()  # expressions that list the parameters this pass is for
     foreign: tuple[frozenset[str], ...] = ()  # per frame, tensors that only lead to other parameters
     steps_run: frozenset[tuple[Unit, int]] = frozenset()  # the lines under which an optimizer stepped
+    updated: frozenset[str] = frozenset()  # the last names of the networks and optimizers that were updated
     needs_saved: bool = True  # False if the gradients of `inputs` do not pass the overwritten tensor
 
 
@@ -112,6 +113,7 @@ class Carrier:
     rebound: bool  # it held another tensor by the time of the backward
     sole_path: bool  # a detach would freeze a parameter, or turn a term of the loss into a constant
     upstream: frozenset[str] = frozenset()  # the other names in that frame that have a graph
+    feeds_others: bool = False  # it is this pass's only way to parameters that the next step leaves alone
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,7 @@ class Fault:
     saver: str = ""  # the operation that saved the tensor or made the view
     tensor: str = ""  # dtype and shape
     saved_result: bool = False  # the operation saved its own result, not an operand
+    is_gradient: bool = False  # the tensor is not saved: it is what a custom backward was given
     saved_in_library: bool = False
     backward: Backward | None = None
     carriers: tuple[Carrier, ...] = ()

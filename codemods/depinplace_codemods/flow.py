@@ -79,7 +79,7 @@ def binds(statement: cst.CSTNode, name: str) -> bool:
     return any(syntax.dotted(target) == name for target, _ in syntax.bindings(statement))
 
 
-def _first_use(source: Tree, statements: Sequence[cst.CSTNode], name: str) -> bool | None:
+def first_use(source: Tree, statements: Sequence[cst.CSTNode], name: str) -> bool | None:
     """True if the name may be read first, False if it is sure not to be, None if the code falls through."""
     for statement in statements:
         nests = isinstance(statement, cst.With | cst.For | cst.While | cst.If)
@@ -95,7 +95,7 @@ def _reads_first(source: Tree, compound: cst.CSTNode, name: str) -> bool:
     rebinds = isinstance(compound, cst.For) and name in map(syntax.dotted, syntax.targets(compound.target))
     for part in source.children(compound):
         if isinstance(part, cst.BaseSuite):
-            if not rebinds and _first_use(source, part.body, name):
+            if not rebinds and first_use(source, part.body, name):
                 return True
         elif isinstance(part, cst.Else | cst.If):
             if _reads_first(source, part, name):
@@ -119,7 +119,7 @@ def is_read_after(source: Tree, start: cst.CSTNode, name: str) -> bool:
         if isinstance(parent, cst.BaseSuite | cst.Module | cst.SimpleStatementLine):
             index = _positions(source, parent).get(node)
             later = () if index is None else parent.body[index + 1 :]
-            if (used := _first_use(source, later, name)) is not None and (
+            if (used := first_use(source, later, name)) is not None and (
                 used or not _may_jump(source, later)
             ):
                 return used
@@ -141,9 +141,9 @@ def _positions(source: Tree, block: cst.CSTNode) -> dict[cst.CSTNode, int]:
 
 def _read_in_next_round(source: Tree, loop: cst.For | cst.While, name: str) -> bool:
     if isinstance(loop, cst.While):
-        return name in reads(source, loop.test) or bool(_first_use(source, loop.body.body, name))
+        return name in reads(source, loop.test) or bool(first_use(source, loop.body.body, name))
     rebinds = name in map(syntax.dotted, syntax.targets(loop.target))
-    return not rebinds and bool(_first_use(source, loop.body.body, name))
+    return not rebinds and bool(first_use(source, loop.body.body, name))
 
 
 def earlier_statements(source: Tree, node: cst.CSTNode) -> Iterator[Statement]:

@@ -8,11 +8,10 @@ from itertools import takewhile
 
 import libcst as cst
 
-from depinplace_codemods import flow, syntax
+from depinplace_codemods import syntax
 from depinplace_codemods.facts import Fault
 from depinplace_codemods.project import Project
 from depinplace_codemods.source import Source
-from depinplace_codemods.text import Splice
 from depinplace_codemods.tree import Statement
 
 RECOMPUTE_NOTE = (
@@ -68,45 +67,6 @@ def loss_of(call: cst.Call) -> cst.BaseExpression | None:
     ):
         return call.args[0].value
     return owner
-
-
-def parameter_lists(fault: Fault, source: Source, call: cst.Call) -> list[str]:
-    """The run saw one iteration. In a loop over agents, the list that names a loop variable holds for all."""
-    loops = (loop for loop in source.loops_around(call) if isinstance(loop, cst.For))
-    varying = {syntax.dotted(target) for loop in loops for target in syntax.targets(loop.target)}
-    varying |= {name for loop in source.loops_around(call)[:1] for name in flow.own_names(source, loop)}
-
-    def is_fixed(expression: str) -> bool:
-        names = (n.value for n in _nodes(cst.parse_expression(expression)) if isinstance(n, cst.Name))
-        return varying.isdisjoint(set(names) - {"p", "group"})
-
-    listed = [*(fault.backward.inputs if fault.backward else ()), *_of_next_step(source, call)]
-    return sorted(dict.fromkeys(listed), key=is_fixed)[:3]
-
-
-def _of_next_step(source: Source, call: cst.Call) -> list[str]:
-    """The run knows optimizers only by plain names. The source also shows `optimizers[key].step()`."""
-    for own in source.statements_around(call)[:1]:
-        block = source.block_of(own)
-        for node in (node for statement in block[block.index(own) + 1 :] for node in source.walk(statement)):
-            match node:
-                case cst.Call(
-                    func=cst.Attribute(value=cst.Subscript() as owner, attr=cst.Name(value="step"))
-                ):
-                    return [f'[p for group in {source.code(owner)}.param_groups for p in group["params"]]']
-    return []
-
-
-def _nodes(node: cst.CSTNode) -> list[cst.CSTNode]:
-    return [node, *(inner for child in node.children for inner in _nodes(child))]
-
-
-def limits(fault: Fault, project: Project) -> list[Splice]:
-    """Ways to give the backward call `inputs=`."""
-    found = backward_call(fault, project)
-    if found is None or syntax.keyword(found[1], "inputs"):
-        return []
-    return [found[0].add_argument(found[1], f"inputs={listed}") for listed in parameter_lists(fault, *found)]
 
 
 def feeds_unreached_step(fault: Fault, project: Project) -> bool:

@@ -120,7 +120,15 @@ def _other_callers_see(
     names = syntax.parameters(scope)
     names = names[1:] if names[:1] in (["self"], ["cls"]) else names
     source = project[fault.written[depth].site.unit]
-    calls = [(source, call) for call in source.calls if syntax.callee(call) == scope.name.value]
+    name = scope.name.value
+    # Every module has these, so a call in another file says nothing about this one.
+    elsewhere = [] if name in ("forward", "__call__", "__init__") else project.calling(name)
+    calls = [
+        (where, call)
+        for where in dict.fromkeys([source, *elsewhere])
+        for call in where.calls
+        if syntax.callee(call) == name
+    ]
     for frame in fault.written[depth + 1 : depth + 2]:
         caller = project[frame.site.unit]
         if (ran := caller.node_at(frame.site, cst.Call)) and (spelling := syntax.dotted(ran.func)):

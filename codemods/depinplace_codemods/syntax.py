@@ -171,7 +171,10 @@ def may_return_input(call: cst.Call) -> bool:
     if flag is not None and dotted(flag.value) != "False":
         return True
     by_position = name.endswith("LU") and any(dotted(a.value) == "True" for a in call.args)
-    return by_position or name in ("Identity", "Flatten", "Unflatten") or "dropout" in name.lower()
+    is_empty = name == "Sequential" and not call.args
+    return (
+        by_position or is_empty or name in ("Identity", "Flatten", "Unflatten") or "dropout" in name.lower()
+    )
 
 
 def parameters(function: cst.FunctionDef | cst.Lambda) -> list[str]:

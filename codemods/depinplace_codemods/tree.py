@@ -125,6 +125,15 @@ class Tree:
     def calls(self) -> list[cst.Call]:
         return [node for node in self.walk(self.module) if isinstance(node, cst.Call)]
 
+    @cached_property
+    def functions(self) -> dict[str, list[cst.FunctionDef]]:
+        """Functions and methods, by their own name."""
+        found: dict[str, list[cst.FunctionDef]] = {}
+        for node in self.walk(self.module):
+            if isinstance(node, cst.FunctionDef):
+                found.setdefault(node.name.value, []).append(node)
+        return found
+
     def nodes_at(self, site: Site) -> list[cst.CSTNode]:
         """The node at a site. Without columns: the statement on that line, then all that it holds."""
         if not 0 < site.line <= site.end_line <= len(self.lines):

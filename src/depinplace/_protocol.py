@@ -109,6 +109,7 @@ class Outcome:
     backwards: int = 0
     steps: int = 0
     stops: list[tuple[Any, ...]] = field(default_factory=list)
+    skipped_backwards: set[Line] = field(default_factory=set)  # calls that a stop came before
     files: set[str] = field(default_factory=set)  # the user's files that were loaded
     ran_tests: bool = False
     used_compile: bool = False

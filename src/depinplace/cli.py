@@ -71,7 +71,9 @@ InputGradOption = Annotated[
     typer.Option("--input-grad/--no-input-grad", help="Whether float inputs require grad. They do."),
 ]
 TimeoutOption = Annotated[float | None, typer.Option(metavar="SECONDS", help="The limit for each run: 600.")]
-VerboseOption = Annotated[bool, typer.Option("--verbose", "-v", help="Show the program's own output.")]
+VerboseOption = Annotated[
+    bool, typer.Option("--verbose", "-v", help="Show the program's output, and why repairs were rejected.")
+]
 
 
 @app.command()

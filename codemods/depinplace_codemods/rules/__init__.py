@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from depinplace_codemods import ordering
 from depinplace_codemods.facts import Fault, Kind
-from depinplace_codemods.project import Project
+from depinplace_codemods.project import Project, deep_recursion
 from depinplace_codemods.rules import (
     augmented_assignment,
     copy_before_write,
@@ -67,6 +67,7 @@ def name_of(rule: Rule) -> str:
     return rule.__name__.replace("_", "-")
 
 
+@deep_recursion()
 def candidates(fault: Fault, project: Project) -> list[Edit]:
     """Every edit that might repair a fault, best first."""
     edits = [

@@ -47,6 +47,12 @@ def copy_operand(fault: Fault, project: Project) -> Iterator[Edit]:
                 copies, f"let the operation save a copy of `{source.brief(named[0])}`", rank + depth / 100
             )
             yield from _at_definition(fault, source, named, rank + 0.02)
+        elif wrapped := next(filter(_wraps_array, operands), None):
+            yield Edit(
+                source.call_method(wrapped, "clone()"),
+                f"let the operation save a copy of `{source.brief(wrapped)}`",
+                2.7,
+            )
         elif depth == 0 and not fault.saved_result and not (fault.write and fault.write.is_update):
             for operand in operands:
                 if isinstance(syntax.base(operand), cst.Call) or (
@@ -64,6 +70,15 @@ def _only_views(node: cst.CSTNode) -> bool:
     return (
         isinstance(node, cst.BaseExpression) and syntax.viewed(node) is not None and not _writes_itself(node)
     )
+
+
+def _wraps_array(operand: cst.BaseExpression | None) -> bool:
+    """The run finds no names for numpy's memory."""
+    while operand is not None:
+        if isinstance(operand, cst.Call) and syntax.callee(operand) in ("from_numpy", "as_tensor"):
+            return True
+        operand = syntax.viewed(operand)
+    return False
 
 
 def _may_be_tensor(operand: cst.BaseExpression) -> bool:

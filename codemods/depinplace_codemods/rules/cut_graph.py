@@ -7,7 +7,7 @@ steps is detached where it is made, or made again for each step if a detach woul
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import libcst as cst
@@ -34,12 +34,21 @@ _Part = tuple[tuple[Change, ...], str, bool]  # changes, description, whether th
 
 
 def cut_graph(fault: Fault, project: Project) -> Iterator[Edit]:
+    """A critic that learns from a loss of its own can be cut off. If it does not, verification says so."""
+    yield from _edits(fault, project, fault.carriers, 5)
+    careful = [
+        replace(carrier, sole_path=carrier.sole_path or carrier.feeds_others) for carrier in fault.carriers
+    ]
+    yield from _edits(fault, project, careful, 5.2)
+
+
+def _edits(fault: Fault, project: Project, all_carriers: Sequence[Carrier], rank: float) -> Iterator[Edit]:
     """The tensors may have names in several frames. Each frame gives a candidate, and so do all together."""
     by_frame = []
     for depth, frame in enumerate(fault.written):
         source = project[frame.site.unit]
         step = next(iter(source.nodes_at(frame.site)), None)
-        carriers = [carrier for carrier in fault.carriers if carrier.depth == depth]
+        carriers = [carrier for carrier in all_carriers if carrier.depth == depth]
         if step is not None and source.statements_around(step):
             by_frame.append([part for carrier in carriers for part in _cut(fault, source, step, carrier)])
     everywhere = [part for parts in by_frame for part in parts]
@@ -47,7 +56,7 @@ def cut_graph(fault: Fault, project: Project) -> Iterator[Edit]:
         changes = tuple(dict.fromkeys(change for part in parts for change in part[0]))
         description = "; ".join(dict.fromkeys(part[1] for part in parts))
         keeps = all(part[2] for part in parts)
-        edit = Edit(changes, description, 5 + order / 100, note=_NOTE, safe=False, keeps_first_step=keeps)
+        edit = Edit(changes, description, rank + order / 100, note=_NOTE, safe=False, keeps_first_step=keeps)
         yield edit
         nested = tuple(_as_nested(change) for change in changes)
         yield replace(edit, changes=nested, rank=edit.rank + 0.5)

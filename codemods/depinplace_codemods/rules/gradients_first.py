@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from depinplace_codemods import ordering, syntax
+from depinplace_codemods import crossing, limiting, ordering, syntax
 from depinplace_codemods.facts import Fault
 from depinplace_codemods.project import Project
 from depinplace_codemods.text import Edit
@@ -30,20 +30,25 @@ def gradients_first(fault: Fault, project: Project) -> Iterator[Edit]:
         or any(not a.keyword for a in call.args if a.value is not loss)
     ):
         return
+    start = ordering.update_start(found)
+    if crossing.may_change(source, found.block[start : found.backward], [loss]):
+        return
+    # Only after a `zero_grad` that always runs may the gradients simply be assigned.
+    is_zeroed = ordering.block_start(found, found.backward, found.write) < found.backward and isinstance(
+        found.block[found.backward - 1], cst.SimpleStatementLine
+    )
     taken = {node.value for node in source.walk(source.scope(call)) if isinstance(node, cst.Name)}
     stem = (syntax.dotted(loss) or "").rpartition(".")[2].replace("loss", "").strip("_")
     grads, parameter, grad = (_unused(name, taken) for name in (f"{stem}_grads".lstrip("_"), "param", "grad"))
     step = found.block[found.write]
-    for listed in ordering.parameter_lists(fault, source, call):
+    for listed in limiting.parameter_lists(fault, source, call):
         taking = f"{grads} = torch.autograd.grad({source.code(loss)}, {listed}, retain_graph=True, allow_unused=True)"
-        first = source.lines_before(
-            found.block[ordering.update_start(found)], taking, origin=source.start(call)[0]
-        )
+        first = source.lines_before(found.block[start], taking, origin=source.start(call)[0])
         loop = source.replace(call, f"for {parameter}, {grad} in zip({listed}, {grads}):")
         accumulated = (
             f"{grad} if {parameter}.grad is None else {parameter}.grad + (0 if {grad} is None else {grad})"
         )
-        for order, value in enumerate((grad, accumulated)):
+        for order, value in enumerate([grad, accumulated] if is_zeroed else [accumulated]):
             body = source.lines_after(line, f"{source.module.default_indent}{parameter}.grad = {value}")
             yield Edit(
                 (*source.import_torch(), first, loop, body),

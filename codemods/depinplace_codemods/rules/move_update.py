@@ -9,10 +9,10 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from depinplace_codemods import ordering, syntax
+from depinplace_codemods import crossing, limiting, ordering, syntax
 from depinplace_codemods.facts import Fault
 from depinplace_codemods.project import Project
-from depinplace_codemods.text import Edit
+from depinplace_codemods.text import Edit, Move
 
 
 def move_update(fault: Fault, project: Project) -> Iterator[Edit]:
@@ -20,21 +20,15 @@ def move_update(fault: Fault, project: Project) -> Iterator[Edit]:
     if found is None or found.write > found.backward or not _is_an_update(fault, found):
         return
     source, block = found.source, found.block
+    if crossing.may_jump(source, block[found.write : found.backward + 1]):
+        return
     opening = ordering.block_start(found, found.backward, found.write)
-    own_end = _last_companion(found, opening)
-    down = [source.move(block[found.write : own_end + 1], block[found.backward], before=False)]
-    down += [source.move(block[found.write : opening], block[found.backward], before=False)] * (
-        own_end + 1 < opening
-    )
-    up = source.move(block[opening : found.backward + 1], block[found.write], before=True)
-    moves = [*down, up]
-    if opening == own_end + 1 and up.last - up.first < down[0].last - down[0].first:
-        moves = [up, *down]
+    moves = _moves(fault, found, opening)
     calls = ordering.calls_in(source, block[found.write])
     uses_gradients = "step" in calls or ".grad" in source.code(block[found.write])
     does_everything = not uses_gradients and _is_one_helper(fault)
     what, note = "run the backward pass before the update", ordering.RECOMPUTE_NOTE
-    limits = ordering.limits(fault, project)
+    limits = limiting.limits(fault, project)
     for order, move in enumerate(moves):
         rank = 3.2 + order / 100 + 0.3 * does_everything
         yield Edit((move,), what, rank + 0.15 * bool(uses_gradients and limits), note=note)
@@ -43,10 +37,34 @@ def move_update(fault: Fault, project: Project) -> Iterator[Edit]:
             yield Edit(
                 (move, limit), limited, rank + 0.1 * (not uses_gradients), note=note, limits_backward=True
             )
-    whole = source.move(
-        block[opening : ordering.update_end(found) + 1], block[ordering.update_start(found)], before=True
+    start, end = ordering.update_start(found), ordering.update_end(found) + 1
+    if not crossing.may_jump(source, block[start:end]) and _may_swap(fault, found, start, opening, end):
+        whole = source.move(block[opening:end], block[start], before=True)
+        yield Edit((whole,), "update the other network first", 3.3, note=note, limits_backward=True)
+
+
+def _moves(fault: Fault, found: ordering.Meeting, opening: int) -> list[Move]:
+    """The update goes down alone, or with all up to the backward pass, which may as well go up."""
+    source, block, end = found.source, found.block, found.backward + 1
+    own_end = _last_companion(found, opening) + 1
+    moves = []
+    if not crossing.may_use_update(fault, source, block[own_end:end]):
+        moves.append(source.move(block[found.write : own_end], block[found.backward], before=False))
+    if _may_swap(fault, found, found.write, opening, end):
+        down = source.move(block[found.write : opening], block[found.backward], before=False)
+        up = source.move(block[opening:end], block[found.write], before=True)
+        is_shorter = opening == own_end and up.last - up.first < down.last - down.first
+        moves = [up, *moves, down] if is_shorter else [*moves, down, up]
+    return list(dict.fromkeys(moves))
+
+
+def _may_swap(fault: Fault, found: ordering.Meeting, start: int, opening: int, end: int) -> bool:
+    source, earlier, later = found.source, found.block[start:opening], found.block[opening:end]
+    return not (
+        crossing.may_use_update(fault, source, later)
+        or crossing.may_touch_gradients(fault, source, found.block[found.write + 1 : opening])
+        or crossing.may_change(source, earlier, later)
     )
-    yield Edit((whole,), "update the other network first", 3.3, note=note, limits_backward=True)
 
 
 def _is_an_update(fault: Fault, found: ordering.Meeting) -> bool:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import takewhile
 
 import libcst as cst
 
-from depinplace_codemods import flow, ordering, syntax
+from depinplace_codemods import crossing, flow, ordering, syntax
 from depinplace_codemods.facts import Fault
 from depinplace_codemods.project import Project
 from depinplace_codemods.source import Source
@@ -27,11 +28,15 @@ def split_backward(fault: Fault, project: Project) -> Iterator[Edit]:
     if not isinstance(summed, cst.BinaryOperation) or not isinstance(summed.operator, cst.Add):
         return
     later = found.block[found.write : found.backward]
+    if crossing.may_jump(source, later) or crossing.may_touch_gradients(fault, source, later):
+        return
+    since = found.block[: found.backward]
+    since = list(takewhile(lambda statement: not flow.binds(statement, name or ""), reversed(since)))
+    if summed is not total and crossing.may_change(source, since, [total]):
+        return  # another path has more terms
     zeroing = [s for s in later if "zero_grad" in ordering.calls_in(source, s)]
     for early, late in ((summed.left, summed.right), (summed.right, summed.left)):
-        if any(
-            flow.assigns(source, statement, name) for statement in later for name in flow.reads(source, early)
-        ):
+        if crossing.may_change(source, later, [early]):
             continue
         rest = (
             source.replace_span(source.outer_start(total), source.outer_end(total), _operand(source, late))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from depinplace_codemods import ordering
+from depinplace_codemods import crossing, limiting, ordering
 from depinplace_codemods.facts import Fault
 from depinplace_codemods.project import Project
 from depinplace_codemods.text import Edit, Insert
@@ -20,9 +20,12 @@ def split_loop(fault: Fault, project: Project) -> Iterator[Edit]:
     loop = source.parent(source.parent(step) or step)
     if not isinstance(loop, cst.For) or loop.orelse:
         return
+    first, second = found.block[: found.write], found.block[found.write :]
+    if crossing.may_jump(source, found.block) or crossing.may_change(source, first, second):
+        return
     header = source.lines[source.start(loop)[0] - 1 : source.outer_end(loop.iter)[0]]
     again = Insert(source.unit, source.first_line(step), True, tuple(header))
     what = "step in a second loop, after all the backward passes"
-    for limit in ordering.limits(fault, project):
+    for limit in limiting.limits(fault, project):
         yield Edit((again, limit), what, 3.4, note=ordering.RECOMPUTE_NOTE, limits_backward=True)
     yield Edit((again,), what, 3.45, note=ordering.RECOMPUTE_NOTE)

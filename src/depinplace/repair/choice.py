@@ -18,10 +18,10 @@ def identity(fault: Fault) -> Hashable:
     """What stays the same about a fault from run to run."""
     backward = fault.backward.stack if fault.backward and fault.write and fault.write.is_update else ()
     writes = tuple((frame.site.unit, frame.site.end_line) for frame in (*fault.written, *backward))
-    return writes, _saved_sites(fault)
+    return writes, saved_sites(fault)
 
 
-def _saved_sites(fault: Fault) -> Hashable:
+def saved_sites(fault: Fault) -> Hashable:
     return tuple(frame.site.span for frame in fault.saved)
 
 
@@ -32,11 +32,11 @@ def choose(
     options = [[edit for edit in rules.candidates(fault, project) if usable(fault, edit)] for fault in faults]
     same_tensor = defaultdict(list)
     for index, fault in enumerate(faults):
-        same_tensor[_saved_sites(fault)].append(index)
+        same_tensor[saved_sites(fault)].append(index)
     covers: dict[Edit, set[int]] = defaultdict(set)
     for index, edits in enumerate(options):
         for edit in edits:
-            later = same_tensor[_saved_sites(faults[index])] if edit.shields and faults[index].saved else ()
+            later = same_tensor[saved_sites(faults[index])] if _shields(edit, faults[index]) else ()
             covers[edit] |= {index, *(other for other in later if _is_shielded(faults[other], edit))}
 
     fixed, taken = _Taken(kept), _Taken(kept)
@@ -74,6 +74,18 @@ def choose(
 
 def _bonus(edit: Edit, faults: int) -> float:
     return 0.15 * math.log2(min(faults, 4)) if edit.rank < 2.6 else 0.0
+
+
+def _shields(edit: Edit, fault: Fault) -> bool:
+    """A copy protects only what was saved before it. In a loop, the save may stand below."""
+    if edit.shields is None or not fault.saved:
+        return False
+    unit, lines = edit.shields
+    written = (
+        frame.site.end_line for frame in fault.written if frame.site.unit == unit and frame.site.line in lines
+    )
+    below = range(min(written, default=lines.start) + 1, lines.stop)
+    return not any(frame.site.unit == unit and frame.site.line in below for frame in fault.saved)
 
 
 def _is_shielded(fault: Fault, edit: Edit) -> bool:

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from depinplace._protocol import CannotCheck, Comparison, Entry, Guess, ListModules, Outcome, Script, as_flags
 from depinplace.findings import TargetResult
+from depinplace.sources.documents import display
 from depinplace.targets.runs import Run, Runner
 from depinplace.targets.target import Target, entry_of
 from depinplace_codemods.facts import Backward, Fault, Frame, Kind
@@ -130,6 +131,10 @@ def _trace(runner: Runner, target: Target, record: bool) -> Subject:
         subject.error = _no_backward(target)
     elif run.tests_failed:
         runner.notes[f"{target.name}: some tests fail for reasons other than these faults."] = None
+    for unit, line in sorted({line for outcome in run.outcomes for line in outcome.skipped_backwards}):
+        place = display(unit.path) + f":cell {unit.cell}" * bool(unit.cell)
+        note = f"Not checked, as the run was stopped before it: the backward pass at {place}:{line}. Raise --steps."
+        runner.notes[note] = None
     subject.output = run.output if subject.error and run.status != 0 else ""
     if not subject.error:
         _confirm_silent(runner, subject)
@@ -155,7 +160,7 @@ def _confirm_silent(runner: Runner, subject: Subject) -> None:
     """Where the tracer could not repeat the backward pass, a plain run shows whether the gradients differ."""
     assert subject.run is not None
     faults, target = subject.faults, subject.target
-    if not faults or any(fault.kind is not Kind.SILENT or fault.gradient_error for fault in faults):
+    if not faults or any(f.kind is not Kind.SILENT or f.gradient_error or not f.bridged for f in faults):
         return
     reference = (
         subject.run if subject.run.plan.record else runner.run(target, replace(subject.run.plan, record=True))

@@ -103,6 +103,10 @@ def _message(fault: Fault, error: float | None) -> str:
     if write is not None:
         writer = f"The in-place {write.layer.name}" if write.layer else f"This write ({write.operation})"
     saved = f"a tensor ({fault.tensor}) that {fault.saver or 'an operation'} saved for backward"
+    if fault.is_gradient:
+        saved = f"the gradient ({fault.tensor}) that {fault.saver} was given, which other branches share"
+    elif fault.kind is Kind.SILENT and not fault.bridged:
+        saved = "what a checkpointed function reads, so that it computes another result in backward"
     as_copy = "The reference is a write to a differentiable copy."
     if not fault.bridged:
         as_copy = "There are no reference gradients past it, only forward values."

@@ -95,9 +95,19 @@ class Repairer:
         for fault in unsafe.remaining:
             if reason := search.rejections.get(identity(fault)):
                 repairs.refusals.setdefault(line_of(fault), reason)
+        for fault in unsafe.remaining if not search.gave_up else ():
+            paths = {frame.site.unit.path for frame in (*fault.written, *fault.saved)}
+            if line_of(fault) in provable and all(map(policy.may_edit, paths)):
+                repairs.refusals.setdefault(line_of(fault), self._why_untried(fault))
         left = {line_of(fault) for fault in unsafe.remaining if policy.wants(fault)}
         for subject in subjects if not search.gave_up else ():
             self._suggest(subject, [fault for fault in subject.faults if line_of(fault) in left], repairs)
+
+    def _why_untried(self, fault: Fault) -> str:
+        units = {frame.site.unit for frame in (*fault.written, *fault.saved)} & self._project.unparsed
+        if units:
+            return f"libcst cannot parse {', '.join(sorted(display(unit.path) for unit in units))}"
+        return "no rule has an edit that is sure to keep this program's meaning"
 
     def _has_proof(self, subject: Subject, repairs: Repairs) -> bool:
         outcomes = subject.outcomes

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
 from depinplace.findings import Verification
-from depinplace.repair.choice import Batch, choose, identity
+from depinplace.repair.choice import Batch, choose, identity, saved_sites
 from depinplace.repair.verdict import Verdict, Verifier
 from depinplace_codemods.facts import Fault, Kind
 from depinplace_codemods.project import Project
@@ -114,8 +114,12 @@ class Search:
 
     def _keep_helpful(self, batch: Batch, verdict: Verdict) -> None:
         left = set(map(identity, verdict.remaining))
+        # An edit that only takes the write out of the tracer's sight has not helped.
+        unexplained = {saved_sites(fault) for fault in verdict.remaining if fault.write is None}
         helpful = {
-            edit: faults for edit, faults in batch.items() if not left.issuperset(map(identity, faults))
+            edit: faults
+            for edit, faults in batch.items()
+            if any(identity(fault) not in left and saved_sites(fault) not in unexplained for fault in faults)
         }
         useless = {edit: faults for edit, faults in batch.items() if edit not in helpful}
         self._reject(useless, Verdict("the fault stays"))

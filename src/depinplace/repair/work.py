@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from depinplace._protocol import CannotCheck, Plan, Script
@@ -70,6 +71,13 @@ class _Work:
             self._runner.notes[str(error)] = None
             return ""
 
+    def _units(self, paths: Iterable[str]) -> list[Unit]:
+        units: list[Unit] = []
+        for path in sorted(set(paths)):
+            with suppress(CannotCheck):  # a module that the run made, or a file past a limit
+                units += self._documents[path].units
+        return units
+
     def _requests(self) -> list[tuple[Request, str]]:
         flags = self._job.request
         if flags.path or flags.command:
@@ -123,15 +131,12 @@ class _Work:
                 writing.write_all(self._documents, contents, self._runner.began)
             except CannotCheck as failure:
                 error = str(failure)
-        reach = Reach(subjects)
+        reach, diff = Reach(subjects), self._diff(contents)
         findings = [self._finding(group, reach, repairs, written=not error) for group in shown]
         return Report(
             findings=tuple(findings),
             targets=tuple(subject.result for subject in subjects),
-            diff="".join(
-                diffs.unified(display(p), self._documents[p].data, data)
-                for p, data in sorted(contents.items())
-            ),
+            diff=diff,
             written=() if error or self._job.dry_run else tuple(map(display, sorted(contents))),
             verifications=(*(repairs.verifications if repairs else ()), *verifications),
             never_ran=tuple(filter(None, (self._explainer.place(Site(u, n, n)) for u, n in reach.never_ran))),
@@ -141,6 +146,15 @@ class _Work:
             notes=(*self._runner.notes, *(repairs.notes if repairs else ())),
             error=error,
         )
+
+    def _diff(self, contents: Mapping[str, bytes]) -> str:
+        """git refuses a path with `..`, so the paths start where all the files are below."""
+        names = {path: display(path) for path in sorted(contents)}
+        if levels := max((name.split("/").count("..") for name in names.values()), default=0):
+            top = os.path.join(os.path.realpath(os.getcwd()), *[".."] * levels)
+            names = {path: Path(os.path.relpath(path, top)).as_posix() for path in names}
+            self._runner.notes[f"The paths in the diff start from {display(top)}/. Apply it there."] = None
+        return "".join(diffs.unified(name, self._documents[p].data, contents[p]) for p, name in names.items())
 
     def _compare_with_known_good(self, subject: Subject) -> list[Verification]:
         known_good = subject.target.request.reference
@@ -169,7 +183,9 @@ class _Work:
         policy = Policy(
             self._job.dry_run, unsafe, lambda fault: not self._explainer.is_suppressed(fault), may_edit
         )
-        repairer = Repairer(self._runner, self._documents, self._load_rules(), self._say)
+        project = self._load_rules()
+        project.loaded = self._units(path for subject in subjects for path in subject.files)
+        repairer = Repairer(self._runner, self._documents, project, self._say)
         repairs = repairer.repair([subject for subject in subjects if not subject.error], policy)
         for path in sorted(withheld):
             reason = (

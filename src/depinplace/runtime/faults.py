@@ -107,12 +107,17 @@ class Faults:
         running = self._running[threading.get_ident()] = _Running(this, tracer.current_path())
         tracer.writers.backward_path = running.path
         self._updates.backward_started()
-        if any(silent_error.is_changed_silently(saved) for saved in list(tracer.copied)):
+        if tracer.may_write_gradients or any(map(silent_error.is_changed_silently, list(tracer.copied))):
             this.keep_graph = True  # to measure the damage afterwards
         try:
             yield
             if this.keep_graph:
-                silent = {writer for hit in running.hits if not hit.raises for writer in hit.culprits}
+                silent = {
+                    writer
+                    for hit in running.hits
+                    if hit.bridged and not hit.raises
+                    for writer in hit.culprits
+                }
                 self._damage.measure(this, silent)
         finally:
             del self._running[threading.get_ident()]
@@ -138,7 +143,11 @@ class Faults:
             record = self._records.get(key)
             if record is None:
                 fault = Fault(
-                    Kind.OVERWRITTEN, None, saver=_operation(hit.node), tensor=describe(saved.tensor)
+                    Kind.OVERWRITTEN,
+                    None,
+                    saver=_operation(hit.node),
+                    tensor=describe(saved.tensor),
+                    is_gradient=saved.is_gradient,
                 )
                 record = self._records[key] = _Record(*key, fault)
                 if writer is None and saved.watch.shared:
@@ -149,7 +158,7 @@ class Faults:
                     self._updates.note(record.spoiled, hit, running.path)
             record.count += 1
             record.raises |= hit.raises
-            if hit.raises and saved.copy is None:
+            if not hit.bridged:
                 record.fault = replace(record.fault, bridged=False)
             if (seen := saved.inspection) is not None:
                 record.holders = tuple(map(_union, record.holders or seen.holders, seen.holders))

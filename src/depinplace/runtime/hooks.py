@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from depinplace.runtime import internals, kernels
+from depinplace.runtime import checkpoints, internals, kernels, names
 from depinplace.runtime.patches import in_new_threads
 from depinplace.runtime.saved import Saved, same_values
 from depinplace.runtime.tracer import Tracer
@@ -19,7 +19,9 @@ class _Thread(threading.local):
     entered = False
     user_hooks = 0
     suspended = False
-    keywords: tuple[Saved, ...] = ()  # of the checkpoint that is being entered
+    # Of the checkpoint that is being entered.
+    keywords: tuple[Saved, ...] = ()
+    captured: tuple[Saved, ...] = ()
 
 
 class Hooks:
@@ -32,6 +34,7 @@ class Hooks:
         with (
             internals.around_hook_stack(self._push, self._pop, self._disable, self._enable),
             internals.on_checkpoint(self._checkpoint),
+            checkpoints.comparing_reentrant(self._tracer),
             in_new_threads(self._in_this_thread),
             self._in_this_thread(),
         ):
@@ -52,7 +55,8 @@ class Hooks:
         """Only the innermost hooks run, so the user's are wrapped together with ours."""
         tracer = self._tracer
         recomputes = getattr(pack, "__qualname__", "").startswith("_checkpoint_hook")
-        keywords, self._thread.keywords = self._thread.keywords, ()
+        keywords, captured = self._thread.keywords, self._thread.captured
+        self._thread.keywords = self._thread.captured = ()
 
         def pack_both(tensor: torch.Tensor) -> tuple[Saved, Any]:
             return self._pack(tensor), pack(tensor)
@@ -60,7 +64,7 @@ class Hooks:
         def unpack_both(packed: tuple[Saved, Any]) -> Any:
             saved, theirs = packed[0], unpack(packed[1])
             if recomputes:
-                return self._check_recomputed(saved, theirs, keywords)
+                return self._check_recomputed(saved, theirs, keywords, captured)
             aliases = internals.storage_key(theirs) == saved.watch.key
             if (
                 aliases
@@ -82,28 +86,26 @@ class Hooks:
         saved.under_hooks = True
         return saved
 
-    def _check_recomputed(self, saved: Saved, recomputed: torch.Tensor, keywords: tuple[Saved, ...]) -> Any:
-        if saved.unused or same_values(recomputed, saved.original) or _within_rounding(recomputed, saved):
+    def _check_recomputed(
+        self, saved: Saved, recomputed: torch.Tensor, keywords: tuple[Saved, ...], captured: tuple[Saved, ...]
+    ) -> Any:
+        if checkpoints.is_repeated(recomputed, saved):
             return recomputed
         for keyword in keywords:
             if keyword.copy is not None and not same_values(keyword.tensor, keyword.copy):
                 exposed = self._tracer.hit(keyword, keyword.tensor, raises=False) is keyword.tensor
                 return recomputed if exposed else saved.original
-        return self._tracer.hit(saved, recomputed, raises=False)
+        return self._tracer.hit(saved, recomputed, raises=False, writers=checkpoints.writers_of(captured))
 
     def _pop(self, pop: Any) -> None:
         pop()
         self._thread.user_hooks -= 1
 
-    def _checkpoint(self, kwargs: dict[str, Any]) -> None:
+    def _checkpoint(self, function: Any, kwargs: dict[str, Any]) -> None:
         """A checkpoint keeps its keyword arguments without asking autograd."""
         if torch.is_grad_enabled():
-            tensors = (
-                value
-                for value in kwargs.values()
-                if isinstance(value, torch.Tensor) and not value.is_inference()
-            )
-            self._thread.keywords = tuple(map(self._pack, tensors))
+            self._thread.keywords = self._tracer.watch_all(filter(names.is_tensor, kwargs.values()))
+            self._thread.captured = self._tracer.watch_all(checkpoints.captured(function))
 
     def _disable(self, disable: Any, *args: Any) -> None:
         """torch.func refuses to run under any hook. Without ours, PyTorch checks versions itself."""
@@ -118,16 +120,3 @@ class Hooks:
         if self._thread.suspended:
             self._thread.suspended = False
             internals.push_hooks(self._tracer.pack, self._tracer.unpack)
-
-
-def _within_rounding(recomputed: torch.Tensor, saved: Saved) -> bool:
-    """Some kernels do not give the same bits twice."""
-    original = saved.original
-    if not original.is_floating_point() or (recomputed.shape, recomputed.dtype) != (
-        original.shape,
-        original.dtype,
-    ):
-        return False
-    with internals.unobserved():
-        allowed = 16 * torch.finfo(original.dtype).eps * original.abs().max()
-        return bool((recomputed - original).abs().max() <= allowed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,7 @@ import torch
 import torch.utils.checkpoint
 
 from depinplace._protocol import CannotCheck
-from depinplace.runtime.patches import wrapped
+from depinplace.runtime.patches import replaced, wrapped
 
 KEY_NAME = "TESTING_ONLY_GenericWrapper"  # a spare dispatch key above autograd
 NO_STORAGE = 0  # stands for the storage of all sparse and other opaque tensors
@@ -165,16 +166,26 @@ def around_hook_stack(
     return stack
 
 
-def on_checkpoint(note: Callable[[dict[str, Any]], None]) -> AbstractContextManager[None]:
-    """Tells the keyword arguments of each non-reentrant checkpoint as it is entered."""
+def on_checkpoint(note: Callable[[Any, dict[str, Any]], None]) -> AbstractContextManager[None]:
+    """Tells the function and the keyword arguments of each non-reentrant checkpoint as it is entered."""
     name = "_checkpoint_without_reentrant_generator"
     takes_dict = hasattr(torch.utils.checkpoint, f"{name}_impl")
 
     def around(generator: Any, /, *args: Any, **kwargs: Any) -> Any:
-        note(args[2] if takes_dict else kwargs)
+        note(args[0], args[2] if takes_dict else kwargs)
         return generator(*args, **kwargs)
 
     return wrapped(torch.utils.checkpoint, f"{name}_impl" if takes_dict else name, around)
+
+
+def around_functions(around: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Calls of a custom Function's `apply(...)` become `around(apply, function, ...)`."""
+    descriptor = inspect.getattr_static(torch.autograd.Function, "apply")  # written in Python, or in C
+
+    def apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
+        return around(descriptor.__get__(None, function), function, *args, **kwargs)
+
+    return replaced(torch.autograd.Function, "apply", classmethod(apply))
 
 
 def around_recurrent_cells(around: Callable[..., Any]) -> ExitStack:

@@ -77,6 +77,7 @@ class Saved:
         "__weakref__",
         "copy",
         "inspection",
+        "is_gradient",
         "path",
         "replacement",
         "source",
@@ -98,6 +99,7 @@ class Saved:
         self.inspection: Inspection | None = None
         self.replacement: tuple[Any, torch.Tensor] | None = None  # after `tensor.data = new`
         self.under_hooks = False  # the user's own
+        self.is_gradient = False  # what a custom backward was given
         self.unused = False  # train-mode BatchNorm saves its statistics and ignores them
 
     @property

@@ -7,6 +7,7 @@ to the end of the iteration, so a repair that reorders steps within it has done 
 from __future__ import annotations
 
 import ast
+import functools
 import os
 import sys
 import time
@@ -23,11 +24,12 @@ from depinplace._protocol import Line, Outcome, Plan
 from depinplace.runtime import events
 from depinplace.runtime.events import Pass
 from depinplace.runtime.recorder import original_lines
-from depinplace.runtime.sites import Sites, enclosing_statements, is_machinery, outward
+from depinplace.runtime.sites import Sites, enclosing_statements, is_machinery, outward, syntax_of
 
 LEAST_STEPS = 12  # reaches a fault that comes every fifth iteration twice
 MOST_STEPS = 200
 SECONDS = 4.0
+SECONDS_FOR_A_LATER_PHASE = 10.0
 DISTRIBUTED_STEPS = 24  # ranks have to agree, so the clock has no say
 _PATIENCE = 20  # times the steps, for programs that accumulate gradients or only call autograd.grad
 
@@ -83,7 +85,21 @@ class Stopper:
         yield
         if not self._stopping and (loops_out := self._due(call, this.accumulates)) is not None:
             self._outcome.stops.append((call, self._counts[call], loops_out))
+            self._outcome.skipped_backwards |= self._later_phases(this.frame)
             self._stop_after_iteration(this.frame, loops_out)
+
+    def _later_phases(self, start: FrameType) -> set[Line]:
+        """The backward calls of loops and functions that have not trained yet. A stop would skip them."""
+        if os.environ.get("PYTEST_CURRENT_TEST"):  # the other tests still run
+            return set()
+        reached = {line for _, lines in self._counts for line in lines}
+        return {
+            (unit, line)
+            for filename in {frame.f_code.co_filename for frame in outward(start)}
+            if (unit := self._sites.units[filename])
+            for line, around in _backward_calls(syntax_of(filename)).items()
+            if not any(where == unit and number in around for where, number in reached)
+        }
 
     def _due(self, call: _Call, accumulates: bool) -> int | None:
         """If it is time to stop: how many loops out from the call the training loop is."""
@@ -109,7 +125,11 @@ class Stopper:
     def _is_enough(self, call: _Call, iterations: int) -> bool:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return iterations >= DISTRIBUTED_STEPS
-        return iterations >= MOST_STEPS or time.monotonic() - self._started[call] > SECONDS
+        seconds = time.monotonic() - self._started[call]
+        if iterations < MOST_STEPS and seconds <= SECONDS:
+            return False
+        is_patient = self._counts[call] < _PATIENCE * MOST_STEPS and seconds <= SECONDS_FOR_A_LATER_PHASE
+        return not (is_patient and self._later_phases(sys._getframe()))
 
     def _stop_after_iteration(self, start: FrameType, loops_out: int) -> None:
         loops = [
@@ -137,3 +157,18 @@ class Stopper:
         # A frame's trace function is called only while the thread has one. The line watcher leaves this be.
         watcher = sys.gettrace()
         sys.settrace(lambda frame, event, arg: watcher and watcher(frame, event, arg))
+
+
+@functools.lru_cache(maxsize=64)
+def _backward_calls(tree: ast.Module) -> dict[int, range]:
+    """The line of each, with the lines of the innermost loop or function around it."""
+    found = {}
+    for block in ast.walk(tree):  # from the outside in
+        if (
+            isinstance(block, ast.For | ast.While | ast.FunctionDef)
+            and getattr(block, "name", "") != "backward"
+        ):
+            for call in ast.walk(block):
+                if isinstance(call, ast.Call) and getattr(call.func, "attr", "") == "backward":
+                    found[call.lineno] = range(block.lineno, (block.end_lineno or 0) + 1)
+    return found

@@ -8,7 +8,7 @@ from __future__ import annotations
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,7 @@ class Hit:
     writers: list[Writer]
     node: Any
     raises: bool  # PyTorch would have raised here
+    bridged: bool  # backward got the old value
 
     @property
     def culprits(self) -> Sequence[Writer | None]:
@@ -65,6 +66,7 @@ class Tracer:
         self.on_hit: Callable[[Hit], bool] = lambda hit: False
         self._inspections = _INSPECTIONS if inspect_names else 0
         self.tick = 0
+        self.may_write_gradients = False  # a custom backward in the graph
         self._in_flight = _InFlight()
         self._resaved: dict[int, weakref.ref[Saved]] = {}
 
@@ -92,6 +94,15 @@ class Tracer:
             if len(watch.uncopied) % _PRUNE_EVERY == 0 and watch.uncopied[0]() is None:
                 watch.uncopied = [weakref.ref(alive) for alive in watch.take_uncopied()]
         return saved
+
+    def watch_all(self, tensors: Iterable[torch.Tensor]) -> tuple[Saved, ...]:
+        """For tensors that are kept for backward where autograd checks no version."""
+        watched = tuple(
+            self.pack(t) for t in tensors if not (t.is_inference() or torch.nn.parameter.is_lazy(t))
+        )
+        for saved in watched:
+            saved.under_hooks = True
+        return watched
 
     def _inherit_origin(self, saved: Saved) -> bool:
         """A backward with `create_graph` saves again what it unpacks. The first save is the one to repair."""
@@ -152,11 +163,25 @@ class Tracer:
         node = internals.current_node()
         return saved.tensor if node is not None and maker == internals.sequence_number(node) else data
 
-    def hit(self, saved: Saved, today: torch.Tensor, raises: bool) -> torch.Tensor:
-        """The value that backward gets: the original, unless `on_hit` lets today's value through."""
+    def hit(
+        self,
+        saved: Saved,
+        today: torch.Tensor,
+        raises: bool,
+        writers: Sequence[Writer] = (),
+        bridged: bool = True,
+    ) -> torch.Tensor:
+        """The value that backward gets: the original, unless `on_hit` lets today's value through.
+
+        `writers` changed what the tensor is computed from.
+        """
         if saved.inspection is None and self._inspections:
             saved.path.inspections = min(saved.path.inspections, -_INSPECTIONS)
-        exposed = self.on_hit(Hit(saved, saved.writers(), internals.current_node(), raises))
+        culprits = saved.writers() if bridged else []
+        bridged &= not raises or saved.copy is not None
+        exposed = self.on_hit(
+            Hit(saved, culprits or list(writers), internals.current_node(), raises, bridged)
+        )
         return today if exposed else saved.original
 
     def backward_finished(self) -> None:

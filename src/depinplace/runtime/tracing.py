@@ -11,6 +11,7 @@ import torch
 
 from depinplace._protocol import Line, Outcome
 from depinplace.runtime import internals, kernels, unversioned
+from depinplace.runtime.custom_functions import CustomFunctions
 from depinplace.runtime.faults import Faults
 from depinplace.runtime.hooks import Hooks
 from depinplace.runtime.lines import LineWatcher
@@ -52,6 +53,7 @@ class Tracing:
             enter(unversioned.watching(tracer))
             enter(self.faults.collecting())
             enter(Hooks(tracer).installed())
+            enter(CustomFunctions(tracer).installed())
             for name in ("script", "load"):
                 if hasattr(torch.jit, name):
                     enter(wrapped(torch.jit, name, self._scripting))

@@ -59,8 +59,11 @@ def take_snapshot(frames: Sequence[FrameType]) -> Snapshot:
     return Snapshot(internals.next_sequence_number(), tuple(tables), tuple(f.f_code for f in frames))
 
 
-def carriers(snapshot: Snapshot, roots: list[graph.Node], frames: Sequence[FrameType]) -> tuple[Carrier, ...]:
-    """The names through which today's graph reaches the graph from before the update."""
+def carriers(snapshot: Snapshot, roots: list[graph.Node], frames: Sequence[FrameType]) -> dict[Carrier, Ids]:
+    """The names through which today's graph reaches the graph from before the update.
+
+    Each comes with the parameters that no other way leads to.
+    """
 
     def is_new(node: graph.Node) -> bool:
         return graph.is_leaf(node) or internals.sequence_number(node) >= snapshot.boundary
@@ -71,7 +74,7 @@ def carriers(snapshot: Snapshot, roots: list[graph.Node], frames: Sequence[Frame
     bent = graph.reachable((node for node in near if is_new(node) and not _only_adds(node)), descend=is_new)
     terms = set(crossings.values()) - set(bent)
     today = {frame.f_code: {name: _numbers(nodes) for name, _, nodes in _graphed(frame)} for frame in frames}
-    found = []
+    found = {}
     for depth, table in enumerate(snapshot.frames):
         for name, (form, numbers) in table.items():
             crossed = [crossings[number] for number in numbers & crossings.keys()]
@@ -79,11 +82,10 @@ def carriers(snapshot: Snapshot, roots: list[graph.Node], frames: Sequence[Frame
             parameters = {id(leaf) for leaf in trained if isinstance(leaf, torch.nn.Parameter)}
             if crossed:
                 rebound = today.get(snapshot.functions[depth], {}).get(name) != numbers
-                sole_path = not parameters <= directly_trained or (
-                    bool(parameters) and terms.issuperset(crossed)
-                )
-                found.append(Carrier(depth, name, form, rebound, sole_path, frozenset(table)))
-    return tuple(found)
+                is_term = bool(parameters) and terms.issuperset(crossed)
+                carrier = Carrier(depth, name, form, rebound, is_term, frozenset(table))
+                found[carrier] = frozenset(parameters) - directly_trained
+    return found
 
 
 def _only_adds(node: graph.Node) -> bool:
@@ -109,6 +111,14 @@ def _groups(frame: FrameType) -> Iterator[_Group]:
             yield from _group(name, value, is_list=True)
 
 
+def _owners(frame: FrameType) -> Iterator[tuple[str, Ids]]:
+    for name, value in names.visible(frame, 2):
+        if issubclass(type(value), torch.nn.Module) and name != "self":
+            yield name.rpartition(".")[2], frozenset(map(id, value.parameters()))
+        elif issubclass(type(value), Optimizer):
+            yield name.rpartition(".")[2], frozenset(map(id, events.parameters_of(value)))
+
+
 def _group(expression: str, parameters: Sequence[torch.Tensor], is_list: bool) -> Iterator[_Group]:
     if not (ids := _trainable(parameters)):
         return
@@ -130,6 +140,7 @@ class BackwardNames:
         nodes = graph.reachable(roots)
         self._leaves = graph.leaves(nodes)  # kept, so that their ids stay theirs
         self._groups = list(_groups(frames[0])) if frames else []
+        self._owners = [pair for frame in frames for pair in _owners(frame)]
         in_graph = set(nodes) - set(roots)
         self._tensors = [
             {
@@ -165,6 +176,9 @@ class BackwardNames:
         if 0 < len(parts) <= _MOST_PARTS and taken == wanted:
             plain.append(f"[{', '.join(part.items for part in parts)}]")
         return (*plain, *(group.whole for group in exact if group.is_optimizer))
+
+    def owners(self, overwritten: set[int]) -> frozenset[str]:
+        return frozenset(name for name, ids in self._owners if ids & overwritten)
 
     def foreign(self, wanted: Ids, overwritten: set[int]) -> tuple[frozenset[str], ...]:
         return tuple(

@@ -24,9 +24,13 @@ class Sequel:
     """The optimizers that step next after a faulty backward."""
 
     names: training.BackwardNames
-    carriers: dict[Writer, tuple[Carrier, ...]] = field(default_factory=dict)
+    carriers: dict[Writer, dict[Carrier, training.Ids]] = field(default_factory=dict)
     optimizers: set[int] = field(default_factory=set)
     parameters: set[int] = field(default_factory=set)
+
+    def steps_any(self, parameters: training.Ids) -> bool:
+        """With no optimizer, any of them may be stepped by hand."""
+        return bool(parameters & self.parameters if self.optimizers else parameters)
 
 
 @dataclass(eq=False)
@@ -73,7 +77,12 @@ class Updates:
         """The fault with its true kind, and with the facts that reordering needs."""
         backward, sequel = fault.backward, spoiled.sequel
         assert backward is not None
-        carriers = sequel.carriers.get(writer, ())
+        carriers = tuple(
+            replace(
+                carrier, sole_path=carrier.sole_path or sequel.steps_any(behind), feeds_others=bool(behind)
+            )
+            for carrier, behind in sequel.carriers.get(writer, {}).items()
+        )
         is_carried = spoiled.repeats_backward and bool(carriers)
         if writer.optimizer in sequel.optimizers if writer.optimizer else is_carried:
             fault = replace(fault, kind=Kind.STALE, carriers=carriers)
@@ -85,6 +94,7 @@ class Updates:
             inputs=sequel.names.expressions(wanted),
             foreign=sequel.names.foreign(wanted, writer.leaves),
             steps_run=frozenset((s.unit, s.line) for path in self._step_paths for s in path.sites),
+            updated=sequel.names.owners(writer.leaves),
             needs_saved=bool(wanted & spoiled.behind),
         )
         return replace(fault, backward=backward)

@@ -5,7 +5,6 @@ This changes the graph and costs time, so it is done only in a further run, afte
 
 from __future__ import annotations
 
-import inspect
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -18,7 +17,7 @@ from torch.utils.hooks import BackwardHook
 from depinplace._protocol import Line
 from depinplace.runtime import graph, internals, kernels, names
 from depinplace.runtime.kernels import Operator
-from depinplace.runtime.patches import replaced, wrapped
+from depinplace.runtime.patches import wrapped
 from depinplace.runtime.sites import is_machinery
 from depinplace.runtime.tracer import Tracer
 from depinplace_codemods.facts import Fault, Frame, Kind, Stack
@@ -55,10 +54,9 @@ class ViewBridges:
             "unbind.int": self._unbind,
             "expand": lambda *args, **kwargs: self._expand(aten.expand.default(*args, **kwargs)),
         }
-        apply = inspect.getattr_static(torch.autograd.Function, "apply")  # written in Python, or in C
         stack = ExitStack()
         stack.enter_context(kernels.intercepted(intercepted))
-        stack.enter_context(replaced(torch.autograd.Function, "apply", classmethod(self._applying(apply))))
+        stack.enter_context(internals.around_functions(self._apply))
         for name in ("setup_input_hook", "setup_output_hook"):
             stack.enter_context(wrapped(BackwardHook, name, self._hooking))
         return stack
@@ -151,13 +149,13 @@ class ViewBridges:
         self._remember(copy, Kind.VIEW, operation, source=result if writes_through else None)
         return copy
 
-    def _applying(self, apply: Any) -> Callable[..., Any]:
-        def apply_and_copy(function: type, *args: Any, **kwargs: Any) -> Any:
-            result = apply.__get__(None, function)(*args, **kwargs)
-            own = is_machinery(function.forward.__code__.co_filename)  # type: ignore[attr-defined]
-            return result if own else self._copied(result, function.__name__)
-
-        return apply_and_copy
+    def _apply(self, apply: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = apply(*args, **kwargs)
+        return (
+            result
+            if is_machinery(function.forward.__code__.co_filename)
+            else self._copied(result, function.__name__)
+        )
 
     def _hooking(self, setup: Any, hook: BackwardHook, values: Any) -> Any:
         """Only forward hooks can hold an output behind its stand-in, and they want it as the layer made it."""
