@@ -67,6 +67,26 @@ def test_a_fault_between_magics_and_in_a_cell_after_a_stopped_one(project):
     assert '"    y = y + 1\\n"' in project.read("n.ipynb")
 
 
+def test_an_extension_in_capitals(project):
+    project.write("N.IPYNB", json.dumps(notebook(SETUP, DEFINITION, "f(w).sum().backward()")).encode())
+    report = project.fix("N.IPYNB")
+    assert (report.exit_code, report.findings[0].write.cell) == (0, 3)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ('"code"', '"Code"', "cell 2 has the type 'Code'"),
+        ('"nbformat": 4', '"nbformat": "4"', "nbformat is '4'"),
+    ],
+)
+def test_a_damaged_notebook_is_refused_before_it_runs(project, old, new, said):
+    project.write("n.ipynb", json.dumps(notebook(SETUP, "w.sum().backward()")).replace(old, new, 1).encode())
+    report = project.check("n.ipynb")
+    assert (report.exit_code, report.runs) == (2, 0)
+    assert said in str(report)
+
+
 def test_errors(project, monkeypatch):
     project.write("broken.ipynb", b'{"cells": [')
     assert "not a notebook" in str(project.check("broken.ipynb"))

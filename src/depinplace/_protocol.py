@@ -132,6 +132,10 @@ class Outcome:
     not_finite: int = 0
 
 
+def is_notebook(path: str) -> bool:
+    return path.lower().endswith(".ipynb")
+
+
 def as_flags(init: str | None, inputs: Sequence[str]) -> str:
     """An entry's arguments, to be pasted into a shell."""
     words = [*(("--init", init) if init else ()), *(word for spec in inputs for word in ("--input", spec))]

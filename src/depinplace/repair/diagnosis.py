@@ -6,7 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from depinplace._protocol import CannotCheck, Comparison, Entry, Guess, ListModules, Outcome, Script, as_flags
+from depinplace._protocol import (
+    CannotCheck,
+    Comparison,
+    Entry,
+    Guess,
+    ListModules,
+    Notebook,
+    Outcome,
+    Script,
+    as_flags,
+)
 from depinplace.findings import TargetResult
 from depinplace.sources.documents import display
 from depinplace.targets.runs import Run, Runner
@@ -145,10 +155,10 @@ def _trace(runner: Runner, target: Target, record: bool) -> Subject:
 def _no_backward(target: Target) -> str:
     if isinstance(target.plan.program, Entry):
         return "No output of the model needs a gradient, so there was no backward pass to check."
-    return (
-        "The run reached no backward pass, so nothing was checked. "
-        "Give a command that trains, or name a model with --entry."
-    )
+    advice = "Give a command that trains, or name a model with --entry."
+    if isinstance(target.plan.program, Notebook):
+        advice = "Add a cell that calls `backward()`."
+    return f"The run reached no backward pass, so nothing was checked. {advice}"
 
 
 def _untraced(outcome: Outcome) -> Fault:

@@ -15,7 +15,7 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from depinplace._protocol import CannotCheck
+from depinplace._protocol import CannotCheck, is_notebook
 from depinplace.runtime.sites import cell_filename
 from depinplace_codemods.facts import Unit
 
@@ -79,7 +79,7 @@ class _Runner:
 
     def _run_magic(self, original: Any) -> Any:
         def run_file(path: Any, *args: Any, **kwargs: Any) -> None:
-            if str(path).endswith(".ipynb"):
+            if is_notebook(str(path)):
                 self.run(str(path))
             else:
                 original(path, *args, **kwargs)

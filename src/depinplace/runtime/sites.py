@@ -13,10 +13,11 @@ import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType, FrameType
 
+from depinplace._protocol import is_notebook
 from depinplace_codemods.facts import Site, Unit
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
-_CELL = re.compile(r"(.*\.ipynb):cell (\d+)", re.DOTALL)
+_CELL = re.compile(r"(.*\.ipynb):cell (\d+)", re.DOTALL | re.IGNORECASE)
 _KERNEL_CELL = re.compile(r"<ipython-input-|.*[/\\]ipykernel_\d+[/\\]|<stdin>|<python-input-")
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
@@ -67,7 +68,7 @@ class _Units(dict[str, Unit | None]):
         if not self._roots and _KERNEL_CELL.match(filename):
             return Unit(filename)
         path = os.path.realpath(filename)
-        if filename.startswith("<") or filename.endswith(".ipynb") or is_within(path, [_PACKAGE]):
+        if filename.startswith("<") or is_notebook(filename) or is_within(path, [_PACKAGE]):
             return None
         own = not is_installed(path) and (not self._roots or is_within(path, self._roots))
         return Unit(path) if own or is_within(path, self._libraries) else None

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import ast
-import json
 import os
 import tokenize
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
-from depinplace._protocol import CannotCheck
+from depinplace._protocol import CannotCheck, is_notebook
 from depinplace.sources import notebook_json
 from depinplace_codemods.facts import Unit
 from depinplace_codemods.text import split_lines
@@ -37,7 +36,7 @@ def _encoding(data: bytes) -> str:
 class Document:
     def __init__(self, path: str) -> None:
         self.path = path
-        self._is_notebook = path.endswith(".ipynb")
+        self._is_notebook = is_notebook(path)
         limit = MOST_NOTEBOOK_BYTES if self._is_notebook else MOST_SOURCE_BYTES
         try:
             if os.path.getsize(path) > limit:
@@ -55,12 +54,7 @@ class Document:
 
     def _read_cells(self) -> dict[Unit, str]:
         try:
-            cells = enumerate(json.loads(self.text)["cells"], 1)
-            return {
-                Unit(self.path, n): "".join(cell["source"])
-                for n, cell in cells
-                if cell["cell_type"] == "code"
-            }
+            return {Unit(self.path, n): source for n, source in notebook_json.code_cells(self.text)}
         except (ValueError, KeyError, TypeError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise CannotCheck(f"{display(self.path)} is not a notebook in format 4: {cause}.") from None

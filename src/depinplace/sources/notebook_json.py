@@ -1,4 +1,4 @@
-"""Replaces the source of notebook cells in the JSON text itself.
+"""Reads the source of notebook cells, and replaces it in the JSON text itself.
 
 Jupyter, Colab and VS Code each lay the JSON out in their own way, so writing it anew would change every line.
 """
@@ -15,6 +15,18 @@ from depinplace_codemods.text import split_lines
 _DECODER = json.JSONDecoder()
 _BETWEEN = re.compile(r"[\s,:]*")
 _Span = tuple[int, int]
+
+
+def code_cells(text: str) -> Iterator[tuple[int, str]]:
+    """Each with its number among all cells. A cell of an unknown type may be code that would go unchecked."""
+    notebook = json.loads(text)
+    if type(version := notebook["nbformat"]) is not int or version != 4:
+        raise ValueError(f"its nbformat is {version!r}")
+    for number, cell in enumerate(notebook["cells"], 1):
+        if cell["cell_type"] == "code":
+            yield number, "".join(cell["source"])
+        elif cell["cell_type"] not in ("markdown", "raw"):
+            raise ValueError(f"cell {number} has the type {cell['cell_type']!r}")
 
 
 def _children(text: str, start: int) -> Iterator[_Span]:

@@ -10,7 +10,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from depinplace._protocol import CannotCheck, Command, Entry, Notebook, Plan, Program, Script
+from depinplace._protocol import CannotCheck, Command, Entry, Notebook, Plan, Program, Script, is_notebook
 from depinplace.sources.documents import Documents, display
 from depinplace.targets.preloading import FOR_NOTEBOOKS, preloadable
 
@@ -76,7 +76,7 @@ def resolve(request: Request, folder: str, documents: Documents) -> Target:
         if file.is_file():
             roots.append(_project_root(file.parent))
             document = documents[str(file)]
-            if file.suffix == ".ipynb":
+            if is_notebook(file.name):
                 program = _notebook(request)
             else:
                 tree = document.syntax()
