@@ -194,6 +194,16 @@ CASES = {
         "shortcut = nn.Linear(4, 4) if __name__ else nn.Sequential()",
         ["h += h.clone().sin()"],
     ),
+    "a list of layers that may hold an Identity": (
+        "g = x * 2\nh = ops[0](g)\nh += h.sin()\nreturn h * g",
+        "ops = [nn.Linear(4, 4), nn.Identity()]",
+        ["h += h.clone().sin()"],
+    ),
+    "a saved result that is the input in another configuration": (
+        "g = x * 2\nh = act(g)\nh[0] = 0\nreturn h * g",
+        "act = nn.Tanh() if __name__ else nn.Identity()",
+        ["with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda t: t):", "h = act(g)"],
+    ),
     "an array that an environment reuses": (
         "state = np.ones(4, 'float32')\nfor _ in range(2):\n    x = x * net(torch.from_numpy(state))\n"
         "    state += 1\nreturn x",

@@ -311,6 +311,17 @@ def test_a_reordering_holds_on_a_path_that_did_not_run(project, name):
     )
 
 
+def test_gradients_that_another_setting_accumulates_are_kept(project):
+    due = "if (step + 1) % EVERY == 0:\n   "
+    body = f"{LOSSES}d_loss.backward(retain_graph=True)\n{due} opt_d.step()\ng_loss.backward()\n"
+    source = loop(f"{body}{due} opt_g.step(); opt_g.zero_grad(); opt_d.zero_grad()", "EVERY = 1")
+    project.write("train.py", source, header="")
+    assert project.fix("train.py").exit_code == 0
+    assert_same_program(
+        *(text.replace("EVERY = 1", "EVERY = 2") for text in (project.read("train.py"), source))
+    )
+
+
 def test_a_second_phase_is_reached_or_else_named(project):
     first = loop(f"loss = G(torch.ones(2, 3)).sum()\n{UPDATE}").replace("range(3)", "range(300)")
     project.write(

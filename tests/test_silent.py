@@ -26,8 +26,9 @@ class Damp(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        grad[0] = 0
-        return grad
+        damped = grad
+        damped[0] = 0
+        return damped
 """
 CASES = {
     "an attribute of ctx": (
@@ -35,10 +36,10 @@ CASES = {
         "for _ in range(2):\n    x = x + x * x / 9\nreturn x",
         KEEPS_INPUT,
     ),
-    "a gradient that another branch shares": (
-        "return x.sin() + Damp.apply(x)",
-        "return x.sin() + torch.cat([x[:1].detach(), x[1:]])",
-        WRITES_GRADIENT,
+    "a tuple in ctx": (
+        "x += Square.apply(x)\nreturn x",
+        "return x + x * x",
+        KEEPS_INPUT.replace("ctx.t = t", "ctx.t = (t, 2)").replace("2 * ctx.t", "ctx.t[0] * ctx.t[1]"),
     ),
     "through .data": (
         "h = x.sigmoid()\nh.data.mul_(2)\nreturn h",
@@ -95,10 +96,38 @@ def test_silent_fault(project, name):
     torch.testing.assert_close(observe(project.read("train.py"))["w.grad"], right)
 
 
-def test_a_write_to_a_gradient_that_nobody_shares_is_left_alone(project):
+@pytest.mark.parametrize("passes", [1, 2])
+def test_a_write_to_a_gradient_that_another_branch_shares(project, passes):
+    def repeated(source):
+        return source + "(f(w * 1) * torch.randn(4, 4)).sum().backward()\n" * (passes - 1)
+
+    project.write("train.py", repeated(script("return x.sin() + Damp.apply(x)", WRITES_GRADIENT)), header="")
+    (finding,) = project.fix("train.py").findings
+    assert (finding.kind, finding.write.source.strip()) == ("silent-wrong-gradient", "damped[0] = 0")
+    meant = repeated(script("return x.sin() + torch.cat([x[:1].detach(), x[1:]])"))
+    torch.testing.assert_close(observe(project.read("train.py"))["w.grad"], observe(meant)["w.grad"])
+
+
+def test_a_backward_that_uses_up_its_state_is_no_fault(project):
+    scratch = KEEPS_INPUT.replace("ctx.t = t", "ctx.t, ctx.scratch = t, t.clone()")
+    scratch = scratch.replace("2 * ctx.t * grad", "ctx.scratch.mul_(2) * grad")
     project.write(
-        "train.py", script("h = Damp.apply(x).tanh()\nh += 1\nreturn h", WRITES_GRADIENT), header=""
+        "train.py", script("h = x * 2\ny = Square.apply(h)\nh.zero_()\nreturn y", scratch), header=""
     )
+    assert project.check("train.py").exit_code == 0
+
+
+def test_a_saved_tensor_keeps_its_attributes(project):
+    keeper = KEEPS_INPUT.replace("ctx.t = t", "ctx.save_for_backward(t)").replace(
+        "ctx.t", "ctx.saved_tensors[0].note"
+    )
+    project.write("train.py", script("x.note = 3\nreturn Square.apply(x)", keeper), header="")
+    assert project.check("train.py").exit_code == 0
+
+
+@pytest.mark.parametrize("use", ["Damp.apply(x)", "torch.cat([Damp.apply(x), x])"])
+def test_a_write_to_a_gradient_that_nobody_shares_is_left_alone(project, use):
+    project.write("train.py", script(f"h = {use}.tanh()\nh += 1\nreturn h", WRITES_GRADIENT), header="")
     report = project.fix("train.py")
     assert [finding.write.source.strip() for finding in report.findings] == ["h += 1"]
     assert report.exit_code == 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import libcst as cst
@@ -30,12 +31,24 @@ def aliases(source: Tree, value: cst.BaseExpression) -> set[str]:
 
 @remembered
 def _flow(source: Tree, scope: Scope) -> _Flow:
-    return _Flow(source, scope, lambda call: _passes_on(source, call) or _helper_passes_on(source, call))
+    return _Flow(source, scope, functools.partial(may_pass_on, source))
 
 
-def _passes_on(source: Tree, call: cst.Call) -> bool:
-    """Whether a function or a layer of torch may return the very tensor that it is given."""
+def may_pass_on(source: Tree, call: cst.Call) -> bool:
+    """Whether a call may return the very tensor that it is given first."""
+    helpers = source.functions.get(syntax.callee(call), ())
+    return _torch_passes_on(source, call) or any(_returns_argument(source, helper) for helper in helpers)
+
+
+def _torch_passes_on(source: Tree, call: cst.Call) -> bool:
+    if isinstance(call.func, cst.Subscript):  # `self.ops[i](x)` may be any layer of the file
+        return _builds_identity(source, source.module)
     return syntax.may_return_input(call) or syntax.callee(call) in _passing_layers(source, source.module)
+
+
+@remembered
+def _builds_identity(source: Tree, module: cst.Module) -> bool:
+    return any(syntax.callee(call) == "Identity" for call in source.calls)
 
 
 @remembered
@@ -51,15 +64,10 @@ def _passing_layers(source: Tree, module: cst.Module) -> set[str]:
     }
 
 
-def _helper_passes_on(source: Tree, call: cst.Call) -> bool:
-    helpers = source.functions.get(syntax.callee(call), ())
-    return any(_returns_argument(source, helper) for helper in helpers)
-
-
 @remembered
 def _returns_argument(source: Tree, function: cst.FunctionDef) -> bool:
     """It does not look into the helpers of a helper, so recursion cannot trap it."""
-    flow = _Flow(source, function, lambda call: _passes_on(source, call))
+    flow = _Flow(source, function, functools.partial(_torch_passes_on, source))
     results = (node.value for node in source.walk(function) if isinstance(node, cst.Return) and node.value)
     arguments = set(syntax.parameters(function)) - {"self", "cls"}
     return any(flow.origins(result, flow.before(result)) & arguments for result in results)

@@ -40,6 +40,19 @@ def may_touch_gradients(fault: Fault, source: Source, statements: Sequence[State
     return any(name in ("backward", "step") or ("grad" in name and name != "no_grad") for name in names)
 
 
+def may_accumulate(fault: Fault, source: Source, block: Sequence[Statement], step: Statement) -> bool:
+    """Whether an iteration may skip the step and keep its gradients, which a later backward pass then adds to."""
+    updated = fault.backward.updated if fault.backward else frozenset()
+    if not isinstance(step, cst.If) or "backward" in _words(source, step):
+        return False
+    always = (_words(source, line) for line in block if isinstance(line, cst.SimpleStatementLine))
+    return not any("zero_grad" in words and words & updated for words in always)
+
+
+def _words(source: Source, statement: Statement) -> set[str]:
+    return {node.value for node in source.walk(statement) if isinstance(node, cst.Name)}
+
+
 def may_change(source: Source, statements: Sequence[Statement], readers: Sequence[cst.CSTNode]) -> bool:
     """Whether the statements give a new value to a name that the readers then read."""
     nodes = (node for statement in statements for node in source.walk(statement))

@@ -11,7 +11,7 @@ from enum import Enum
 import libcst as cst
 
 from depinplace_codemods import flow, syntax
-from depinplace_codemods.aliases import aliases, origins
+from depinplace_codemods.aliases import aliases, may_pass_on, origins
 from depinplace_codemods.facts import Fault, Kind, Stack
 from depinplace_codemods.project import Project
 from depinplace_codemods.source import Source
@@ -150,7 +150,7 @@ def argument_is_seen(source: Source, call: cst.Call, argument: cst.BaseExpressio
 
 
 def saves_shared_operand(fault: Fault, project: Project, node: cst.CSTNode, depth: int) -> bool:
-    """Whether an in-place call saved its result, which is an operand that other names still show.
+    """Whether a call saved its result, which is or may be an operand that other names still show.
 
     A copy of the operand would hide this call's write from them, and a copy of the result the later ones.
     """
@@ -160,6 +160,7 @@ def saves_shared_operand(fault: Fault, project: Project, node: cst.CSTNode, dept
     source = project[frame.site.unit]
     given = filter(None, (syntax.subject(node), *(argument.value for argument in node.args)))
     operands = [operand for operand in given if syntax.dotted(syntax.base(operand)) in frame.names]
+    operands += [argument.value for argument in node.args[:1] if may_pass_on(source, node)]
     is_callers = (fault.write and fault.write.on_entry_input) or _callers_see(
         fault.saved[depth + 1 :], project
     )

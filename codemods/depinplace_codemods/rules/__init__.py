@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from depinplace_codemods import ordering
+from depinplace_codemods import crossing, ordering
 from depinplace_codemods.facts import Fault, Kind
 from depinplace_codemods.project import Project, deep_recursion
 from depinplace_codemods.rules import (
@@ -76,6 +76,14 @@ def candidates(fault: Fault, project: Project) -> list[Edit]:
         if fault.kind in kinds
         for e in rule(fault, project)
     ]
-    if any(edit.limits_backward for edit in edits) and ordering.feeds_unreached_step(fault, project):
+    if any(edit.limits_backward for edit in edits) and _may_lose_gradients(fault, project):
         edits = [edit for edit in edits if not edit.limits_backward]
     return list(dict.fromkeys(sorted(edits, key=lambda edit: edit.rank)))
+
+
+def _may_lose_gradients(fault: Fault, project: Project) -> bool:
+    """Whether a step on another path may use what a limited backward pass leaves out."""
+    found = ordering.meeting(fault, project)
+    if found and crossing.may_accumulate(fault, found.source, found.block, found.block[found.write]):
+        return True
+    return ordering.feeds_unreached_step(fault, project)

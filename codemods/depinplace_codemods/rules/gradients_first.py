@@ -33,10 +33,8 @@ def gradients_first(fault: Fault, project: Project) -> Iterator[Edit]:
     start = ordering.update_start(found)
     if crossing.may_change(source, found.block[start : found.backward], [loss]):
         return
-    # Only after a `zero_grad` that always runs may the gradients simply be assigned.
-    is_zeroed = ordering.block_start(found, found.backward, found.write) < found.backward and isinstance(
-        found.block[found.backward - 1], cst.SimpleStatementLine
-    )
+    # Under a condition, the `zero_grad` that makes a plain assignment right may be skipped.
+    is_zeroed = not crossing.may_touch_gradients(fault, source, found.block)
     taken = {node.value for node in source.walk(source.scope(call)) if isinstance(node, cst.Name)}
     stem = (syntax.dotted(loss) or "").rpartition(".")[2].replace("loss", "").strip("_")
     grads, parameter, grad = (_unused(name, taken) for name in (f"{stem}_grads".lstrip("_"), "param", "grad"))

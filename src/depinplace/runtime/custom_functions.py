@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import ast
 import functools
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import CodeType
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction, FunctionCtx
 
 from depinplace.runtime import internals, names
-from depinplace.runtime.patches import replaced
+from depinplace.runtime.patches import replaced, wrapped
 from depinplace.runtime.saved import Saved, same_values
-from depinplace.runtime.sites import syntax_of
 from depinplace.runtime.tracer import Tracer
 
 _KEPT = "_depinplace_kept"
+_ATTRIBUTES = "_depinplace_attributes"
+_Kept = dict[int, Saved]  # by the id of the tensor
 
 
 class CustomFunctions:
@@ -29,6 +29,7 @@ class CustomFunctions:
 
     def installed(self) -> ExitStack:
         self._stack.enter_context(internals.around_functions(self._apply))
+        self._stack.enter_context(_keeping_attributes())
         return self._stack
 
     def _apply(self, apply: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -38,76 +39,97 @@ class CustomFunctions:
             return result
         outputs = list(names.tensors_in(result))
         context = next((t.grad_fn for t in outputs if type(t.grad_fn) is function._backward_cls), None)
-        if context is None:
-            return result
-        # Other attributes, such as a loss scale or an accumulator, may be meant to change before backward.
-        differentiable = {
-            internals.storage_key(t) for t in (*names.tensors_in(args), *outputs) if t.requires_grad
-        }
-        kept = {
-            name: self._tracer.watch_all([value])[0]
-            for name, value in vars(context).items()
-            if names.is_tensor(value) and internals.storage_key(value) in differentiable
-        }
-        self._tracer.may_write_gradients |= _writes_argument(code)
-        if kept or _writes_argument(code):
-            vars(context)[_KEPT] = kept
+        if context is not None:
+            vars(context)[_KEPT] = self._watch(context, [*names.tensors_in(args), *outputs])
             if function not in self._watched:
                 self._watched.add(function)
-                around = functools.partial(self._backward, function.backward, _writes_argument(code))
-                functools.update_wrapper(around, function.backward)
+                around = functools.wraps(function.backward)(
+                    functools.partial(self._backward, function.backward)
+                )
                 self._stack.enter_context(replaced(function, "backward", staticmethod(around)))
         return result
 
-    def _backward(self, backward: Callable[..., Any], writes: bool, context: Any, *gradients: Any) -> Any:
-        tracer, attributes = self._tracer, vars(context)
+    def _watch(self, context: Any, tensors: list[torch.Tensor]) -> _Kept:
+        """Only activations. A scale or an accumulator may be meant to change, and a leaf has to stay itself."""
+        activations = {internals.storage_key(t) for t in tensors if not t.is_leaf} - {internals.NO_STORAGE}
+        held = (
+            tensor for value in vars(context).values() for tensor in _items(value) if names.is_tensor(tensor)
+        )
+        kept = [tensor for tensor in held if internals.storage_key(tensor) in activations]
+        return dict(zip(map(id, kept), self._tracer.watch_all(kept), strict=True))
+
+    def _backward(self, backward: Callable[..., Any], context: Any, *gradients: Any) -> Any:
+        attributes = vars(context)
         if _KEPT not in attributes:
             return backward(context, *gradients)
-        kept = attributes.pop(_KEPT)  # also so that a subclass's `super().backward` is not watched twice
-        changed = {
-            name: attributes[name] for name, saved in kept.items() if name in attributes and _differs(saved)
+        kept = attributes.pop(_KEPT)  # so that `super().backward` is not watched a second time
+        changed = {key: saved for key, saved in kept.items() if _differs(saved)}
+        stale = {
+            name: value for name, value in attributes.items() if any(id(i) in changed for i in _items(value))
         }
-        for name, today in changed.items():
-            attributes[name] = tracer.hit(kept[name], today, raises=False)
-        # The engine hands one gradient to several branches. The reference is a write to a private copy.
-        copies = {index: g.clone() for index, g in enumerate(gradients) if writes and _is_writable(g)}
-        watched = tracer.watch_all(copies.values())
+        attributes.update({name: self._as_forward_saw(value, changed) for name, value in stale.items()})
         try:
-            result = backward(context, *(copies.get(index, given) for index, given in enumerate(gradients)))
+            return self._with_private_gradients(functools.partial(backward, context), gradients)
         finally:
-            attributes.update(changed, **{_KEPT: kept})
+            attributes.update(stale, **{_KEPT: kept})
+
+    def _as_forward_saw(self, value: Any, changed: _Kept) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(self._as_forward_saw(item, changed) for item in value)
+        if (
+            id(value) not in changed
+            or (old := self._tracer.hit(changed[id(value)], value, raises=False)) is value
+        ):
+            return value
+        return old.detach().requires_grad_(value.requires_grad)
+
+    def _with_private_gradients(self, backward: Callable[..., Any], gradients: tuple[Any, ...]) -> Any:
+        """The engine hands one gradient to several branches. The reference is a write to a copy."""
+        tracer = self._tracer
+        copies = {index: given.clone() for index, given in enumerate(gradients) if _may_be_shared(given)}
+        watched = tracer.watch_all(copies.values())
+        result = backward(*(copies.get(index, given) for index, given in enumerate(gradients)))
         for (index, copy), saved in zip(copies.items(), watched, strict=True):
             saved.path, saved.is_gradient = tracer.sites.intern(()), True
-            if _differs(saved) and tracer.hit(saved, copy, raises=False) is copy:
-                gradients[index].data.copy_(copy)
+            if _differs(saved):
+                tracer.gradients_were_written = True
+                if tracer.hit(saved, copy, raises=False) is copy:
+                    gradients[index].data.copy_(copy)
         return result
+
+
+def _items(value: Any) -> Any:
+    return value if type(value) in (list, tuple) else [value]
 
 
 def _differs(saved: Saved) -> bool:
     return saved.copy is not None and not same_values(saved.tensor, saved.copy)
 
 
-def _is_writable(gradient: Any) -> bool:
-    """PyTorch itself refuses a write to an expanded gradient."""
+def _may_be_shared(gradient: Any) -> bool:
     if type(gradient) is not torch.Tensor or gradient.layout != torch.strided or gradient.is_nested:
         return False
-    return all(step or size == 1 for size, step in zip(gradient.shape, gradient.stride(), strict=True))
+    if any(size > 1 and not step for size, step in zip(gradient.shape, gradient.stride(), strict=True)):
+        return False  # PyTorch itself refuses a write to an expanded gradient
+    return not internals.is_wrapper(gradient) and internals.has_other_owners(gradient)
 
 
-@functools.cache
-def _writes_argument(code: CodeType) -> bool:
-    """By its source. Copying every gradient, and keeping every graph to measure, would cost too much."""
-    lines = {line for _, _, line in code.co_lines()}
-    for node in ast.walk(syntax_of(code.co_filename)):
-        match node:
-            case ast.AugAssign(target=target) | ast.Subscript(ctx=ast.Store(), value=target):
-                pass
-            case ast.Call(func=ast.Attribute(value=target, attr=name)) if name.endswith("_"):
-                pass
-            case _:
-                continue
-        while isinstance(target, ast.Subscript | ast.Attribute):
-            target = target.value
-        if node.lineno in lines and getattr(target, "id", None) in code.co_varnames[1 : code.co_argcount]:
-            return True
-    return False
+def _keeping_attributes() -> ExitStack:
+    """Under any hook a saved tensor comes back as a new object, and code counts on `weight.main_grad`."""
+    descriptor = inspect.getattr_static(BackwardCFunction, "saved_tensors")
+
+    def save(original: Any, context: Any, *tensors: Any) -> None:
+        vars(context)[_ATTRIBUTES] = [getattr(tensor, "__dict__", None) for tensor in tensors]
+        original(context, *tensors)
+
+    def saved_tensors(context: Any) -> Any:
+        tensors = descriptor.__get__(context)
+        for tensor, attributes in zip(tensors, vars(context).get(_ATTRIBUTES, ()), strict=False):
+            if attributes and type(tensor) is torch.Tensor:
+                tensor.__dict__ = attributes
+        return tensors
+
+    stack = ExitStack()
+    stack.enter_context(wrapped(FunctionCtx, "save_for_backward", save))
+    stack.enter_context(replaced(BackwardCFunction, "saved_tensors", property(saved_tensors)))
+    return stack

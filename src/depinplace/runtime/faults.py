@@ -72,6 +72,9 @@ class Faults:
         records = [
             r for r in list(self._records.values()) if r.raises or not self._damage.is_harmless(r.writer)
         ]
+        # A gradient that only looks shared is common. Alone, a plain run can tell; beside other faults, nothing can.
+        sure = [r for r in records if not r.fault.is_gradient or self._damage.largest(r.writer)]
+        records = sure if sure or self._refused else records
         explained = {record.saved for record in records if record.writer}
         records = [
             record for record in records if record.writer or record.raises or record.saved not in explained
@@ -107,7 +110,7 @@ class Faults:
         running = self._running[threading.get_ident()] = _Running(this, tracer.current_path())
         tracer.writers.backward_path = running.path
         self._updates.backward_started()
-        if tracer.may_write_gradients or any(map(silent_error.is_changed_silently, list(tracer.copied))):
+        if tracer.gradients_were_written or any(map(silent_error.is_changed_silently, list(tracer.copied))):
             this.keep_graph = True  # to measure the damage afterwards
         try:
             yield

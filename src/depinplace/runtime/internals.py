@@ -38,6 +38,8 @@ _REQUIRED = (
     "_C._profiler.gather_traceback",
     "_C._profiler.symbolize_tracebacks",
     "_C._set_deterministic_algorithms",
+    "_C._storage_Use_Count",
+    "Tensor._use_count",
     "autograd._engine_run_backward",
     "library.Library.fallback",
     "utils.checkpoint._checkpoint_without_reentrant_generator",
@@ -93,6 +95,11 @@ def is_newest(tensor: torch.Tensor) -> bool:
     """Whether the tensor is the result of the operation that is running."""
     node = None if tensor._is_view() else tensor.grad_fn  # asking a view can rebuild its history
     return node is not None and sequence_number(node) == next_sequence_number() - 1
+
+
+def has_other_owners(gradient: Any) -> bool:
+    """For the argument of a Python backward. The engine and Python account for three references."""
+    return bool(gradient._use_count() + _C._storage_Use_Count(gradient.untyped_storage()._cdata) > 3)
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:

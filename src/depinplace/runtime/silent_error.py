@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -68,14 +69,24 @@ def _measure(
         )
     if not leaves or _may_communicate(nodes):
         return None
+    repeat = functools.partial(internals.run_engine, this.outputs, this.output_grads, leaves)
     try:
         with torch.random.fork_rng(devices=[]):
-            with exposed:
-                today = internals.run_engine(this.outputs, this.output_grads, leaves)
             with bridged:
-                right = internals.run_engine(this.outputs, this.output_grads, leaves)
-    except RuntimeError:  # a reentrant checkpoint refuses `autograd.grad`
+                right = repeat()
+                # A custom backward may use up its own state, and differ from then on.
+                if any(map(_is_custom, nodes)) and _largest_error(repeat(), right):
+                    return None
+            with exposed:
+                today = repeat()
+    except (
+        Exception
+    ):  # a reentrant checkpoint refuses `autograd.grad`, and a custom backward may run only once
         return None
+    return _largest_error(today, right)
+
+
+def _largest_error(today: Sequence[torch.Tensor | None], right: Sequence[torch.Tensor | None]) -> float:
     with internals.unobserved():
         both = zip(today, right, strict=True)
         pairs = [
@@ -95,13 +106,17 @@ def _error(today: torch.Tensor, right: torch.Tensor, largest: float) -> float:
     return difference / (scale or difference)
 
 
+def _is_custom(node: graph.Node) -> bool:
+    return (
+        isinstance(node, torch.autograd.function.BackwardCFunction)
+        and type(node).__name__ != "_DDPSinkBackward"
+    )
+
+
 def _may_communicate(nodes: list[graph.Node]) -> bool:
     """A collective in a pass that only this rank repeats would never return."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return False
-    custom = (
-        type(node).__name__ for node in nodes if isinstance(node, torch.autograd.function.BackwardCFunction)
-    )
-    return any(name != "_DDPSinkBackward" for name in custom) or any(
+    return any(map(_is_custom, nodes)) or any(
         internals.local_part(leaf) is not leaf for leaf in graph.leaves(nodes)
     )

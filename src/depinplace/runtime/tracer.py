@@ -66,7 +66,7 @@ class Tracer:
         self.on_hit: Callable[[Hit], bool] = lambda hit: False
         self._inspections = _INSPECTIONS if inspect_names else 0
         self.tick = 0
-        self.may_write_gradients = False  # a custom backward in the graph
+        self.gradients_were_written = False  # by a custom backward, so later passes are measured
         self._in_flight = _InFlight()
         self._resaved: dict[int, weakref.ref[Saved]] = {}
 
