@@ -99,15 +99,20 @@ class Edited:
             moved.update(range(change.first, change.last + 1) if isinstance(change, Move) else ())
         for splices in self._splices.values():
             splices.sort(key=lambda splice: (splice.start, splice.end, splice.order))
-        rows = [
-            row
-            for number in range(1, len(self._lines) + 1)
-            if number not in moved
-            for row in self._rows(number)
-        ]
-        self._new_lines = [text for text, _, _ in rows]
-        self.origins = tuple(origin for _, origin, _ in rows)
-        self._inserted = {index + 1 for index, (_, _, inserted) in enumerate(rows) if inserted}
+        self._new_lines: list[str] = []
+        self._inserted: set[int] = set()
+        origins: list[int] = []
+        # Each finding has its own diff, so the lines in between are copied in one piece.
+        done, end = 0, len(self._lines) + 1
+        for number in sorted({*self._splices, *(line for line, _ in self._beside), *moved, end} - {0}):
+            self._new_lines += self._lines[done : number - 1]
+            origins += range(done + 1, number)
+            done = number
+            for line, origin, inserted in () if number in moved or number == end else self._rows(number):
+                self._new_lines.append(line)
+                origins.append(origin)
+                self._inserted.update([len(origins)] * inserted)
+        self.origins = tuple(origins)
         text = "".join(self._new_lines)
         self.text = text if original.endswith(("\n", "\r")) else text.removesuffix("\n").removesuffix("\r")
 

@@ -73,12 +73,13 @@ def visible(frame: FrameType, depth: int) -> Iterator[tuple[str, Any]]:
             return
         name, value, level = pending.popleft()
         yield name, value
-        if level < depth and (id(value), level) not in opened:
+        if level < depth and not issubclass(type(value), _OPAQUE) and (id(value), level) not in opened:
             opened.add((id(value), level))
             members = _attributes(value).items()
             pending += ((f"{name}.{key}", item, level + 1) for key, item in members if not _is_hidden(key))
 
 
+@functools.lru_cache(maxsize=_MOST_NAMES)
 def _is_hidden(name: Any) -> bool:
     """Names that cannot be written in source, and IPython's history."""
     return (
@@ -89,9 +90,9 @@ def _is_hidden(name: Any) -> bool:
 
 
 def _holder(name: str, value: Any, key: int) -> str | None:
-    if any(storage_key(tensor) == key for tensor in tensors_in(value)):
-        return name if is_tensor(value) else f"{name}[]"
-    return None
+    if is_tensor(value):
+        return name if storage_key(value) == key else None
+    return f"{name}[]" if key in map(storage_key, tensors_in(value)) else None
 
 
 def holders(frame: FrameType, key: int) -> frozenset[str]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import difflib
 import io
+import itertools
+import operator
 from collections.abc import Iterator
 
 from depinplace.findings import Replacement
@@ -13,7 +15,12 @@ _CONTEXT = 3
 
 def _lines(data: bytes) -> list[str]:
     """Lines as git sees them. Bytes that are not UTF-8 pass through as surrogates."""
-    return [line.decode("utf-8", "surrogateescape") for line in io.BytesIO(data)]
+    return io.StringIO(data.decode("utf-8", "surrogateescape"), newline="\n").readlines()
+
+
+def _common(old: list[str], new: list[str]) -> int:
+    """The number of equal lines at the start."""
+    return operator.indexOf(itertools.chain(map(operator.eq, old, new), [False]), False)
 
 
 class _Matcher(difflib.SequenceMatcher[str]):
@@ -22,8 +29,8 @@ class _Matcher(difflib.SequenceMatcher[str]):
     def __init__(self, old: list[str], new: list[str]) -> None:
         super().__init__(None, [], [])
         shorter = min(len(old), len(new))
-        head = next((i for i in range(shorter) if old[i] != new[i]), shorter)
-        tail = next((i for i in range(shorter - head) if old[-1 - i] != new[-1 - i]), shorter - head)
+        head = _common(old, new)
+        tail = min(_common(old[::-1], new[::-1]), shorter - head)
         middle = difflib.SequenceMatcher(None, old[head : len(old) - tail], new[head : len(new) - tail])
         codes = [(tag, *(index + head for index in span)) for tag, *span in middle.get_opcodes()]
         before = [("equal", 0, head, 0, head)] if head else []
