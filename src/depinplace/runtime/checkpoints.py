@@ -45,7 +45,7 @@ def _members(function: Any) -> Iterator[Any]:
 
 
 def writers_of(watched: Sequence[Saved]) -> list[Writer]:
-    changed = (s for s in watched if s.copy is not None and not same_values(s.tensor, s.copy))
+    changed = (s for s in watched if s.differs())
     return list(dict.fromkeys(writer for saved in changed for writer in saved.writers()))
 
 

@@ -13,7 +13,7 @@ from torch.autograd.function import BackwardCFunction, FunctionCtx
 
 from depinplace.runtime import internals, names
 from depinplace.runtime.patches import replaced, wrapped
-from depinplace.runtime.saved import Saved, same_values
+from depinplace.runtime.saved import Saved, is_expanded
 from depinplace.runtime.tracer import Tracer
 
 _KEPT = "_depinplace_kept"
@@ -63,7 +63,7 @@ class CustomFunctions:
         if _KEPT not in attributes:
             return backward(context, *gradients)
         kept = attributes.pop(_KEPT)  # so that `super().backward` is not watched a second time
-        changed = {key: saved for key, saved in kept.items() if _differs(saved)}
+        changed = {key: saved for key, saved in kept.items() if saved.differs()}
         stale = {
             name: value for name, value in attributes.items() if any(id(i) in changed for i in _items(value))
         }
@@ -91,7 +91,7 @@ class CustomFunctions:
         result = backward(*(copies.get(index, given) for index, given in enumerate(gradients)))
         for (index, copy), saved in zip(copies.items(), watched, strict=True):
             saved.path, saved.is_gradient = tracer.sites.intern(()), True
-            if _differs(saved):
+            if saved.differs():
                 tracer.gradients_were_written = True
                 if tracer.hit(saved, copy, raises=False) is copy:
                     gradients[index].data.copy_(copy)
@@ -102,14 +102,10 @@ def _items(value: Any) -> Any:
     return value if type(value) in (list, tuple) else [value]
 
 
-def _differs(saved: Saved) -> bool:
-    return saved.copy is not None and not same_values(saved.tensor, saved.copy)
-
-
 def _may_be_shared(gradient: Any) -> bool:
     if type(gradient) is not torch.Tensor or gradient.layout != torch.strided or gradient.is_nested:
         return False
-    if any(size > 1 and not step for size, step in zip(gradient.shape, gradient.stride(), strict=True)):
+    if is_expanded(gradient):
         return False  # PyTorch itself refuses a write to an expanded gradient
     return not internals.is_wrapper(gradient) and internals.has_other_owners(gradient)
 

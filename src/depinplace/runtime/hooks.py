@@ -92,7 +92,7 @@ class Hooks:
         if checkpoints.is_repeated(recomputed, saved):
             return recomputed
         for keyword in keywords:
-            if keyword.copy is not None and not same_values(keyword.tensor, keyword.copy):
+            if keyword.differs():
                 exposed = self._tracer.hit(keyword, keyword.tensor, raises=False) is keyword.tensor
                 return recomputed if exposed else saved.original
         return self._tracer.hit(saved, recomputed, raises=False, writers=checkpoints.writers_of(captured))

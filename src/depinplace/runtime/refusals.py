@@ -14,7 +14,7 @@ from depinplace._protocol import Outcome
 from depinplace.runtime import events, kernels
 from depinplace.runtime.kernels import Operator
 from depinplace.runtime.leaf_copies import LeafCopies
-from depinplace.runtime.saved import describe
+from depinplace.runtime.saved import describe, is_expanded
 from depinplace.runtime.sites import error_is_expected, outward
 from depinplace.runtime.tracer import Tracer
 from depinplace.runtime.view_bridges import ViewBridges
@@ -64,9 +64,7 @@ class Refusals:
                 raise
             target = operator.targets(args, kwargs)[0]
             # For an expanded parameter, PyTorch complains of the leaf first.
-            expanded = any(
-                size > 1 and not step for size, step in zip(target.shape, target.stride(), strict=True)
-            )
+            expanded = is_expanded(target)
             is_leaf = _LEAF in message and not expanded
             if not is_leaf and self._keeps_gradients_right:
                 kind = Kind.EXPANDED if expanded else Kind.VIEW

@@ -110,6 +110,10 @@ class Saved:
     def original(self) -> torch.Tensor:
         return self.tensor if self.copy is None else self.copy
 
+    def differs(self) -> bool:
+        """Whether a write has changed the values, with or without moving the version."""
+        return self.copy is not None and not same_values(self.tensor, self.copy)
+
     def keep_copy(self) -> None:
         with torch.no_grad(), internals.exclude_keys(internals.KEY_SET):
             self.copy = _copy(self.tensor)
@@ -138,6 +142,10 @@ def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
         return torch.equal(first, second) or bool(
             ((first == second) | (first.isnan() & second.isnan())).all()
         )
+
+
+def is_expanded(tensor: torch.Tensor) -> bool:
+    return any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def describe(tensor: torch.Tensor) -> str:
