@@ -19,8 +19,8 @@ from checkout import Checkout
 # The project may have another version of depinplace. Only its command line and its JSON are relied on.
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "src"))
 
-from depinplace.findings import Report
 from depinplace.report import github, repository, sarif, terminal, wording
+from depinplace.report.public import Report
 
 _UNSAFE_FLAGS = {"": [], "true": ["--unsafe-fixes"], "false": ["--no-unsafe-fixes"]}
 # The program runs several times, and would write to these each time.

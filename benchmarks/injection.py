@@ -22,8 +22,8 @@ from typing import Any
 import torch
 
 from architectures import ARCHITECTURES, Architecture
-from depinplace.findings import Report
-from depinplace.repair import work
+from depinplace import pipeline
+from depinplace.report.public import Report
 from depinplace.targets.servers import Servers
 from depinplace.targets.target import Request
 from mutations import Mutation, blanket_rewrite, mutations
@@ -146,7 +146,7 @@ def anomaly_names(faulty: str, model: Architecture, line: int) -> bool:
 def tool(source: str, model: Architecture, servers: Servers, repair: bool) -> Report:
     Path(_FILE).write_text(source, encoding="utf-8")
     request = Request(path=_FILE, entry="build", init="", inputs=(model.input,))
-    return work.perform(work.Job(request, repair), shared=servers)
+    return pipeline.perform(pipeline.Job(request, repair), shared=servers)
 
 
 def measure(model: Architecture, servers: Servers, limit: int, tally: dict[str, Counter[str]]) -> None:

@@ -22,11 +22,12 @@ import psutil
 import torch
 
 import workloads
-from depinplace._protocol import Outcome
-from depinplace.repair import work
-from depinplace.runtime import kernels
-from depinplace.runtime.sites import Sites
-from depinplace.runtime.tracing import Tracing
+from depinplace import pipeline
+from depinplace.protocol.run import Outcome
+from depinplace.protocol.tracing import TracePlan
+from depinplace.runtime.autograd import kernels
+from depinplace.runtime.python.sites import Sites
+from depinplace.runtime.tracing.assembly import Tracing
 from depinplace.targets.servers import Servers
 from depinplace.targets.target import Request
 
@@ -58,7 +59,7 @@ def step() -> None:
         run = functools.partial(under, one_step=workload())
         tracing = Tracing(Sites([str(HERE)]), Outcome(), for_repair=True)
         contexts = {
-            "traced": tracing.active,
+            "traced": lambda: tracing.active(TracePlan()),
             "detect_anomaly": torch.autograd.detect_anomaly,
             "allow_mutation": torch.autograd.graph.allow_mutation_on_saved_tensors,
         }
@@ -155,7 +156,9 @@ def scaling() -> None:
         def fix(source: str) -> float:
             Path("train.py").write_text(source)
             start = time.perf_counter()
-            report = work.perform(work.Job(Request(path="train.py", steps=10**6), True), shared=servers)
+            report = pipeline.perform(
+                pipeline.Job(Request(path="train.py", steps=10**6), True), shared=servers
+            )
             assert report.exit_code == 0 and report.findings, report
             return time.perf_counter() - start
 

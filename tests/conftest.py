@@ -9,13 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from depinplace.repair import work
+from depinplace import pipeline
 from depinplace.targets.servers import Servers
 from depinplace.targets.target import Request
-
-HEADER = "import torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
-FIXTURES = Path(__file__).parent / "fixtures"
-TRAIN = (FIXTURES / "train.py").read_text()
+from programs import FIXTURES, HEADER
 
 # Programs may call `python`, `pytest` and `torchrun` by name.
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -40,11 +37,13 @@ class Project:
         return {str(path.relative_to(self.root)): path.is_file() and path.read_bytes() for path in paths}
 
     def check(self, path=None, **options):
-        return work.perform(work.Job(Request(path=path, **options), repair=False), shared=self._servers)
+        return pipeline.perform(
+            pipeline.Job(Request(path=path, **options), repair=False), shared=self._servers
+        )
 
     def fix(self, path=None, dry_run=False, unsafe_fixes=None, **options):
-        job = work.Job(Request(path=path, **options), True, dry_run, unsafe_fixes)
-        return work.perform(job, shared=self._servers)
+        job = pipeline.Job(Request(path=path, **options), True, dry_run, unsafe_fixes)
+        return pipeline.perform(job, shared=self._servers)
 
     def cli(self, *args, **options):
         command = [sys.executable, "-m", "depinplace", *args]

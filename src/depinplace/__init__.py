@@ -10,9 +10,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from depinplace.api import check, fix, trace
-    from depinplace.findings import Finding, Place, Repair, Replacement, Report, TargetResult, Verification
+    from depinplace.findings import (
+        Alternative,
+        Finding,
+        Place,
+        Repair,
+        Replacement,
+        TargetResult,
+        Verification,
+    )
+    from depinplace.report.public import Report
 
 __all__ = [
+    "Alternative",
     "Finding",
     "Place",
     "Repair",
@@ -30,7 +40,13 @@ def __getattr__(name: str) -> Any:
     # pytest and every process of a traced program import this package, and need none of these.
     if name not in __all__:
         raise AttributeError(f"module 'depinplace' has no attribute {name!r}")
-    return getattr(import_module("depinplace.api" if name.islower() else "depinplace.findings"), name)
+    if name.islower():
+        module = "api"
+    elif name == "Report":
+        module = "report.public"
+    else:
+        module = "findings"
+    return getattr(import_module(f"depinplace.{module}"), name)
 
 
 def __dir__() -> list[str]:

@@ -16,10 +16,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("--depinplace"):
-        from depinplace._protocol import CannotCheck
+        from depinplace.protocol.errors import CannotCheck
 
         try:
-            from depinplace.runtime import live
+            from depinplace.runtime.programs import live
         except CannotCheck as error:
             raise pytest.UsageError(str(error)) from None
         stack = ExitStack()

@@ -6,11 +6,15 @@ import linecache
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypedDict, Unpack
+from typing import Any, TypedDict
 
-from depinplace._protocol import Outcome
-from depinplace.findings import Report, TargetResult
-from depinplace.repair import explanation, work
+from typing_extensions import Unpack
+
+from depinplace import pipeline
+from depinplace.diagnosis import explanation
+from depinplace.findings import TargetResult
+from depinplace.protocol.run import Outcome
+from depinplace.report.public import Report
 from depinplace.targets.target import Request
 
 
@@ -34,7 +38,7 @@ def check(
     target: str | os.PathLike[str] | None = None, *, verbose: bool = False, **options: Unpack[_Options]
 ) -> Report:
     """`depinplace check`. What could not be checked is told in the report, whose `exit_code` is then 2."""
-    return work.perform(work.Job(_request(target, options), repair=False, verbose=verbose))
+    return pipeline.perform(pipeline.Job(_request(target, options), repair=False, verbose=verbose))
 
 
 def fix(
@@ -46,7 +50,7 @@ def fix(
     **options: Unpack[_Options],
 ) -> Report:
     """`depinplace fix`. With `unsafe_fixes` None, the settings decide."""
-    return work.perform(work.Job(_request(target, options), True, dry_run, unsafe_fixes, verbose))
+    return pipeline.perform(pipeline.Job(_request(target, options), True, dry_run, unsafe_fixes, verbose))
 
 
 def _request(target: str | os.PathLike[str] | None, options: _Options) -> Request:
@@ -65,22 +69,26 @@ def trace() -> Iterator[Report]:
 
     Backward gets the values that forward saw, so the block runs past its faults. Nothing is repaired.
     """
-    from depinplace.runtime import live
+    from depinplace.runtime.programs import live
 
     report, outcome = Report(error="The traced block has not ended yet."), Outcome()
     error = "It ended in an exception."
     try:
         with live.traced(outcome):
             yield report
-        error = "" if outcome.backwards or outcome.faults else "It reached no backward pass."
+        error = "" if outcome.extent.backwards or outcome.trace.faults else "It reached no backward pass."
     finally:
         explainer = explanation.Explainer(lambda unit: "".join(linecache.getlines(unit.path)))
-        groups = explanation.by_line(outcome.faults)
+        groups = explanation.by_line(outcome.trace.faults)
         findings = tuple(
             explainer.finding(group) for group in groups if not explainer.is_suppressed(group[0])
         )
         status = "unchecked" if error else "faulty" if groups else "clean"
         target = TargetResult(
-            "the traced block", status, error, device=outcome.device, backwards=outcome.backwards
+            "the traced block",
+            status,
+            error,
+            device=outcome.process.device,
+            backwards=outcome.extent.backwards,
         )
         vars(report).update(vars(Report(findings, (target,), suppressed=len(groups) - len(findings), runs=1)))

@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import signal
 import sys
-from enum import StrEnum
+from enum import Enum
 from typing import Annotated, NoReturn
 
 import typer
 
-from depinplace.findings import Report
-from depinplace.repair import work
+from depinplace import pipeline
 from depinplace.report import github, json_format, terminal
+from depinplace.report.public import Report
 from depinplace.targets.target import Request
 
 app = typer.Typer(
@@ -24,7 +24,7 @@ app = typer.Typer(
 )
 
 
-class Format(StrEnum):
+class Format(str, Enum):
     text = "text"
     json = "json"
     github = "github"
@@ -101,7 +101,7 @@ def fix(
     verbose: VerboseOption = False,
 ) -> None:
     """Diagnose, repair, verify, write, and show the diff."""
-    _finish(work.Job(_request(context), True, dry_run, unsafe_fixes, verbose), output_format)
+    _finish(pipeline.Job(_request(context), True, dry_run, unsafe_fixes, verbose), output_format)
 
 
 @app.command()
@@ -122,7 +122,7 @@ def check(
     verbose: VerboseOption = False,
 ) -> None:
     """Diagnose only. Writes nothing."""
-    _finish(work.Job(_request(context), repair=False, verbose=verbose), output_format)
+    _finish(pipeline.Job(_request(context), repair=False, verbose=verbose), output_format)
 
 
 def _show_version(asked: bool) -> None:
@@ -152,13 +152,13 @@ def _request(context: typer.Context) -> Request:
     return Request(path=path, command=command or None, **options)
 
 
-def _finish(job: work.Job, output_format: Format) -> NoReturn:
+def _finish(job: pipeline.Job, output_format: Format) -> NoReturn:
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.default_int_handler)
     try:
         with terminal.progress(job.verbose) as say:
-            report = work.perform(job, say)
+            report = pipeline.perform(job, say)
     except KeyboardInterrupt:
         report = Report(error="Interrupted. Nothing was written.")
     terminal.explain(report)

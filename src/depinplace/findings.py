@@ -54,6 +54,20 @@ class Repair:
     diff: str
     replacements: tuple[Replacement, ...] = ()
     note: str = ""
+    holds: str = ""  # why the edit is right on the paths that the run did not take
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """Another repair that runs. `--use` with its rule prefers it."""
+
+    rule: str
+    description: str
+    safe: bool
+    diff: str
+    obstacle: str = ""  # what stands in its way
+    place: Place | None = None  # the line of the obstacle
+    effect: str = ""  # what it was measured to change
 
 
 @dataclass(frozen=True)
@@ -75,6 +89,10 @@ class Finding:
     ranks: tuple[int, ...] = ()  # in a distributed run, the ranks that met the fault
     targets: tuple[str, ...] = ()
     rejected: str = ""  # with no repair: why the best candidate failed verification
+    tensor_name: str = ""  # as the user would write it, such as `critic.head.weight`
+    only_on_gpu: bool = False  # the CPU's version of the operation does not save the tensor
+    reader: Place | None = None  # a line that reads what the write wrote, through another name
+    alternatives: tuple[Alternative, ...] = ()
 
     @property
     def repaired(self) -> bool:
@@ -110,10 +128,13 @@ class TargetResult:
     backwards: int = 0
     steps: int = 0
     stopped: bool = False  # by depinplace, before the program ended
+    sandbox: str = ""  # what kept the run from the real files
 
 
 @dataclass(frozen=True)
-class Report:
+class Results:
+    """All that a report holds. `report.public.Report` adds the ways to show it."""
+
     findings: tuple[Finding, ...] = ()
     targets: tuple[TargetResult, ...] = ()
     diff: str = ""  # the applied or proposed repairs, for `git apply`
@@ -125,6 +146,7 @@ class Report:
     runs: int = 0
     notes: tuple[str, ...] = ()
     error: str = ""  # why the work as a whole could not be done
+    suspects: tuple[Place, ...] = ()  # writes to saved tensors that no backward pass has used yet
 
     @property
     def exit_code(self) -> int:
@@ -132,18 +154,3 @@ class Report:
         if self.error or any(target.status == "unchecked" for target in self.targets):
             return 2
         return 0 if all(finding.repaired for finding in self.findings) else 1
-
-    def to_json(self) -> str:
-        from depinplace.report import json_format
-
-        return json_format.render(self)
-
-    def __str__(self) -> str:
-        from depinplace.report import text
-
-        return text.render(self)
-
-    def _repr_html_(self) -> str:
-        from depinplace.report import html
-
-        return html.render(self)

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from depinplace_codemods import crossing, ordering
-from depinplace_codemods.facts import Fault, Kind
-from depinplace_codemods.project import Project, deep_recursion
+from depinplace_codemods.analysis import crossing, ordering
+from depinplace_codemods.facts.faults import Fault, Kind
 from depinplace_codemods.rules import (
     augmented_assignment,
     copy_before_write,
@@ -31,7 +30,8 @@ from depinplace_codemods.rules import (
     writable_views,
     write_back,
 )
-from depinplace_codemods.text import Edit
+from depinplace_codemods.source.project import Project, deep_recursion
+from depinplace_codemods.source.text import Edit
 
 Rule = Callable[[Fault, Project], Iterator[Edit]]
 

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from depinplace_codemods import flow, syntax
-from depinplace_codemods.facts import Fault, Frame
-from depinplace_codemods.project import Project
-from depinplace_codemods.source import Source
-from depinplace_codemods.text import Edit
+from depinplace_codemods.analysis import flow
+from depinplace_codemods.facts.faults import Fault, Frame
+from depinplace_codemods.source import syntax
+from depinplace_codemods.source.project import Project
+from depinplace_codemods.source.spelling import Source
+from depinplace_codemods.source.text import Edit
 
 
 def copy_leaf(fault: Fault, project: Project) -> Iterator[Edit]:

@@ -12,12 +12,14 @@ from dataclasses import replace
 
 import libcst as cst
 
-from depinplace_codemods import flow, syntax
-from depinplace_codemods.facts import Carrier, Fault
-from depinplace_codemods.project import Project
-from depinplace_codemods.source import Source
-from depinplace_codemods.text import Change, Edit, Insert
-from depinplace_codemods.tree import Statement
+from depinplace_codemods.analysis import flow
+from depinplace_codemods.facts.faults import Fault
+from depinplace_codemods.facts.training import Carrier
+from depinplace_codemods.source import syntax
+from depinplace_codemods.source.project import Project
+from depinplace_codemods.source.spelling import Source
+from depinplace_codemods.source.text import Change, Edit, Insert
+from depinplace_codemods.source.tree import Statement
 
 _DETACHED = {
     "tensor": "{0}.detach()",

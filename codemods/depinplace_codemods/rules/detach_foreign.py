@@ -6,19 +6,20 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from depinplace_codemods import flow, ordering, syntax
-from depinplace_codemods.facts import Fault
-from depinplace_codemods.project import Project
-from depinplace_codemods.source import Source
-from depinplace_codemods.text import Edit
+from depinplace_codemods.analysis import flow, ordering
+from depinplace_codemods.facts.faults import Fault
+from depinplace_codemods.source import syntax
+from depinplace_codemods.source.project import Project
+from depinplace_codemods.source.spelling import Source
+from depinplace_codemods.source.text import Edit
 
 
 def detach_foreign(fault: Fault, project: Project) -> Iterator[Edit]:
     backward = fault.backward
-    if backward is None or backward.needs_saved:
+    if backward is None or backward.training.needs_saved:
         return
     meeting = ordering.meeting(fault, project)
-    for frame, foreign in zip(backward.stack, backward.foreign, strict=False):
+    for frame, foreign in zip(backward.stack, backward.training.foreign, strict=False):
         source = project[frame.site.unit]
         call = source.node_at(frame.site, cst.Call)
         uses = list(_uses(source, call, foreign)) if call else []

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from depinplace_codemods.facts import Fault, Kind
-from depinplace_codemods.project import Project
-from depinplace_codemods.text import Edit
-from depinplace_codemods.tree import Statement
+from depinplace_codemods.facts.faults import Fault, Kind
+from depinplace_codemods.source.project import Project
+from depinplace_codemods.source.text import Edit
+from depinplace_codemods.source.tree import Statement
 
 _NOTE = (
     "PyTorch refuses this write, so the program has no meaning as written. Autograd will not see the write."

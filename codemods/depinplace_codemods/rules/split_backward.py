@@ -7,11 +7,12 @@ from itertools import takewhile
 
 import libcst as cst
 
-from depinplace_codemods import crossing, flow, ordering, syntax
-from depinplace_codemods.facts import Fault
-from depinplace_codemods.project import Project
-from depinplace_codemods.source import Source
-from depinplace_codemods.text import Edit
+from depinplace_codemods.analysis import crossing, flow, ordering
+from depinplace_codemods.facts.faults import Fault
+from depinplace_codemods.source import syntax
+from depinplace_codemods.source.project import Project
+from depinplace_codemods.source.spelling import Source
+from depinplace_codemods.source.text import Edit
 
 
 def split_backward(fault: Fault, project: Project) -> Iterator[Edit]:

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from depinplace_codemods import syntax
-from depinplace_codemods.facts import Fault, Site
-from depinplace_codemods.project import Project
-from depinplace_codemods.source import Source
-from depinplace_codemods.text import Edit
+from depinplace_codemods.facts.faults import Fault
+from depinplace_codemods.facts.places import Site
+from depinplace_codemods.source import syntax
+from depinplace_codemods.source.project import Project
+from depinplace_codemods.source.spelling import Source
+from depinplace_codemods.source.text import Edit
 
 
 def writable_views(fault: Fault, project: Project) -> Iterator[Edit]:

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from depinplace_codemods import syntax
-from depinplace_codemods.facts import Fault
-from depinplace_codemods.project import Project
-from depinplace_codemods.sharing import saves_shared_operand
-from depinplace_codemods.text import Edit
+from depinplace_codemods.analysis.sharing import saves_shared_operand
+from depinplace_codemods.facts.faults import Fault
+from depinplace_codemods.source import syntax
+from depinplace_codemods.source.project import Project
+from depinplace_codemods.source.text import Edit
 
 
 def write_back(fault: Fault, project: Project) -> Iterator[Edit]:

@@ -1,1 +1,1 @@
-"""Diagnoses targets, searches for repairs and verifies them. Private."""
+"""Chooses among the rules' edits, and verifies them against the reference. Private."""

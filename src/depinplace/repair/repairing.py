@@ -7,19 +7,20 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
+from depinplace.diagnosis import entries
+from depinplace.diagnosis.explanation import line_of
+from depinplace.diagnosis.subject import Subject
 from depinplace.findings import Repair, Verification
-from depinplace.repair import diagnosis, verdict
+from depinplace.repair import edited
 from depinplace.repair.choice import identity
-from depinplace.repair.diagnosis import Subject
-from depinplace.repair.explanation import line_of
 from depinplace.repair.search import Progress, Search
 from depinplace.repair.verdict import Verifier
 from depinplace.sources import diffs
 from depinplace.sources.documents import Documents, display
 from depinplace.targets.runs import Runner
-from depinplace_codemods.facts import Fault, Kind
-from depinplace_codemods.project import Project
-from depinplace_codemods.text import Edit
+from depinplace_codemods.facts.faults import Fault, Kind
+from depinplace_codemods.source.project import Project
+from depinplace_codemods.source.text import Edit
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class Repairer:
         final = unsafe if policy.unsafe_fixes else safe
         repairs.by_line |= self._describe(unsafe, "needs-unsafe-fixes") if unsafe is not final else {}
         repairs.by_line |= self._describe(final, "proposed" if policy.dry_run else "applied")
-        repairs.contents |= verdict.contents(self._documents, list(final.edits))
+        repairs.contents |= edited.contents(self._documents, list(final.edits))
         repairs.verifications += [*safe.verifications, *(unsafe.verifications if unsafe is not safe else ())]
         repairs.notes += [search.gave_up] if search.gave_up else []
         for fault in unsafe.remaining:
@@ -113,13 +114,13 @@ class Repairer:
         outcomes = subject.outcomes
         if not subject.faults or not all(fault.bridged for fault in subject.faults):
             return True
-        if not any(outcome.informative for outcome in outcomes):
+        if not any(outcome.values.informative for outcome in outcomes):
             repairs.notes.append(
                 f"{subject.target.name}: every gradient of the reference is zero or not finite, which proves nothing, "
                 "so nothing was repaired. Try other inputs or another --seed."
             )
             return False
-        if count := sum(outcome.not_finite for outcome in outcomes):
+        if count := sum(outcome.values.not_finite for outcome in outcomes):
             repairs.notes.append(f"{subject.target.name}: {count} reference gradients hold NaN or infinity.")
         return True
 
@@ -137,7 +138,7 @@ class Repairer:
 
     def _repair(self, edits: Sequence[Edit], status: str) -> Repair:
         files = [
-            (self._documents[path], data) for path, data in verdict.contents(self._documents, edits).items()
+            (self._documents[path], data) for path, data in edited.contents(self._documents, edits).items()
         ]
         spans = (diffs.replacements(display(d.path), d.data, data, d.encoding) for d, data in files)
         return Repair(
@@ -164,7 +165,7 @@ class Repairer:
         )
         target = replace(subject.target, plan=replace(subject.target.plan, libraries=libraries))
         self._say("Looking for a change to suggest to the library")
-        opened = next(diagnosis.diagnose(self._runner, target, record=True))
+        opened = next(entries.diagnose(self._runner, target, record=True))
         if opened.error:
             return
         lines = {(site.unit, site.end_line) for _, site in inside}

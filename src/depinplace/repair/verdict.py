@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from depinplace._protocol import Comparison, Entry, Line, Plan
+from depinplace.diagnosis.subject import Subject
 from depinplace.findings import Verification
-from depinplace.repair.diagnosis import Subject
+from depinplace.protocol.programs import Entry
+from depinplace.protocol.reference import Comparison, Replay
+from depinplace.protocol.run import Plan
+from depinplace.repair.edited import apply, in_original
 from depinplace.sources.documents import Documents
 from depinplace.targets.runs import Run, Runner
-from depinplace_codemods.facts import Fault, Site, Stack, Unit
-from depinplace_codemods.text import Change, Edit, Edited
+from depinplace_codemods.facts.faults import Fault
+from depinplace_codemods.facts.places import Line, Unit
+from depinplace_codemods.source.text import Edit, Edited
 
 _TRACEBACK_LINE = re.compile(r'File "(.+?)(?::cell (\d+))?", line (\d+)')
 
@@ -26,18 +30,6 @@ class Verdict:
     crashed_at: Line | None = None
     remaining: list[Fault] = field(default_factory=list)  # after a traced run, placed in the original source
     verifications: list[Verification] = field(default_factory=list)
-
-
-def apply(documents: Documents, edits: Sequence[Edit]) -> dict[Unit, Edited]:
-    changes: dict[Unit, list[Change]] = defaultdict(list)
-    for edit in edits:
-        for change in edit.changes:
-            changes[change.unit].append(change)
-    return {unit: Edited(documents.text(unit), its_changes) for unit, its_changes in changes.items()}
-
-
-def contents(documents: Documents, edits: Sequence[Edit]) -> dict[str, bytes]:
-    return documents.edited({unit: edited.text for unit, edited in apply(documents, edits).items()})
 
 
 class Verifier:
@@ -60,12 +52,14 @@ class Verifier:
             _judge(verdict, subject.run, run, edited)
             if verdict.failure:
                 break
-            left = [_in_original(fault, edited) for fault in run.faults]
+            left = [in_original(fault, edited) for fault in run.faults]
             verdict.remaining += left
-            check = "unsafe" if plan.comparison is not Comparison.FULL else "bridged" if bridged else "plain"
+            check = "unsafe" if not all(edit.safe for edit in edits) else "bridged" if bridged else "plain"
             verdict.verifications.append(_summary(check, run))
-            if not bridged and any(outcome.used_compile for outcome in run.outcomes):
-                self._also_compiled(verdict, subject, replace(plan, compiled=True, comparison=None), files)
+            if not bridged and any(outcome.process.used_compile for outcome in run.outcomes):
+                assert plan.replay
+                compiled = replace(plan, compiled=True, replay=replace(plan.replay, comparison=None))
+                self._also_compiled(verdict, subject, compiled, files)
         return verdict
 
     def _also_compiled(self, verdict: Verdict, subject: Subject, plan: Plan, files: dict[str, bytes]) -> None:
@@ -80,33 +74,33 @@ class Verifier:
         program = subject.target.plan.program
         assert subject.run is not None and isinstance(program, Entry)
         stand_in = replace(program, known_good=subject.target.request.reference or "")
-        plan = replace(subject.target.plan, program=stand_in, reference=subject.run.plan.folder)
-        run = self._runner.run(subject.target, replace(plan, comparison=Comparison.RESULTS))
+        plan = replace(
+            subject.target.plan, program=stand_in, replay=Replay(subject.run.plan.folder, Comparison.RESULTS)
+        )
+        run = self._runner.run(subject.target, plan)
         verdict = Verdict(verifications=[_summary("known-good", run)])
         _judge(verdict, subject.run, run, {})
         return verdict
 
 
 def _plan(subject: Subject, edits: Sequence[Edit], edited: dict[Unit, Edited], bridged: bool) -> Plan:
-    assert subject.run is not None
+    assert subject.run is not None and subject.run.plan.trace is not None
     unsafe = [edit for edit in edits if not edit.safe]
     weak = Comparison.FIRST_STEP if all(edit.keeps_first_step for edit in unsafe) else Comparison.FIRST_LOSS
     expands = {
         (unit, number)
-        for unit, line in subject.run.plan.bridge_expands
+        for unit, line in subject.run.plan.trace.bridge_expands
         for number in (_new_lines(edited[unit], line) if unit in edited else [line])
     }
-    return replace(
-        subject.run.plan,
-        trace=bridged,
-        record=False,
-        bridge_expands=frozenset(expands),
-        reference=subject.run.plan.folder,
+    trace = replace(subject.run.plan.trace, bridge_expands=frozenset(expands))
+    replay = Replay(
+        subject.run.plan.folder,
         comparison=weak if unsafe else Comparison.FULL,
         origins={unit: new.origins for unit, new in edited.items()},
         split_roots=frozenset(line for edit in edits for line in edit.split_roots),
         limits_backward=any(edit.limits_backward for edit in edits),
     )
+    return replace(subject.run.plan, trace=trace if bridged else None, record=False, replay=replay)
 
 
 def _new_lines(edited: Edited, original: int) -> list[int]:
@@ -115,18 +109,29 @@ def _new_lines(edited: Edited, original: int) -> list[int]:
 
 def _judge(verdict: Verdict, reference: Run, run: Run, edited: dict[Unit, Edited]) -> None:
     # Pool workers take their tasks by timing, so only the processes that train are held to the reference.
-    trained = {outcome.label for outcome in reference.outcomes if outcome.backwards}
-    compared = [o for o in run.outcomes if o.label in trained or o.backwards or not o.is_child]
-    early = next((outcome.mismatch for outcome in compared if outcome.mismatch and outcome.left_early), "")
-    if raised := next((outcome.raised for outcome in run.outcomes if outcome.raised), ""):
+    trained = {outcome.process.label for outcome in reference.outcomes if outcome.extent.backwards}
+    compared = [
+        o for o in run.outcomes if o.process.label in trained or o.extent.backwards or not o.process.is_child
+    ]
+    early = next(
+        (
+            outcome.values.mismatch
+            for outcome in compared
+            if outcome.values.mismatch and outcome.values.left_early
+        ),
+        "",
+    )
+    if raised := next((outcome.trace.raised for outcome in run.outcomes if outcome.trace.raised), ""):
         verdict.failure, verdict.still_raises = f"PyTorch still raises: {raised}", True
     elif run.failure and not early and not (run.tests_failed and reference.tests_failed):
         verdict.failure = f"it fails: {_last_line(run)}"
         verdict.still_raises = bool(re.search("in-?place|single memory location", _last_line(run)))
         verdict.crashed_at = _crash_line(run, edited)
-    elif mismatch := early or next((outcome.mismatch for outcome in compared if outcome.mismatch), ""):
+    elif mismatch := early or next(
+        (outcome.values.mismatch for outcome in compared if outcome.values.mismatch), ""
+    ):
         verdict.failure, verdict.differs = mismatch, True
-    elif trained - {outcome.label for outcome in run.outcomes if outcome.finished}:
+    elif trained - {outcome.process.label for outcome in run.outcomes if outcome.process.finished}:
         verdict.failure = "a process that trained in the reference run did not train"
 
 
@@ -134,7 +139,7 @@ def _last_line(run: Run) -> str:
     errors = [
         line for line in run.output.splitlines() if re.match(r"(\[\w+\]: )?[\w.]*(Error|Exception)\b", line)
     ]
-    reported = any(outcome.error for outcome in run.outcomes)
+    reported = any(outcome.process.error for outcome in run.outcomes)
     return errors[-1][:300] if errors and run.status and not reported else run.failure
 
 
@@ -148,33 +153,14 @@ def _crash_line(run: Run, edited: dict[Unit, Edited]) -> Line | None:
 
 
 def _summary(check: str, run: Run) -> Verification:
-    counts = sum((outcome.compared for outcome in run.outcomes), Counter[str]())
+    counts = sum((outcome.values.compared for outcome in run.outcomes), Counter[str]())
     outputs = counts["output"] or counts["root"]
     gradients = sum(count for kind, count in counts.items() if "gradient" in kind)
     return Verification(
         check,
-        next((outcome.device for outcome in run.outcomes if outcome.device), "cpu"),
+        next((outcome.process.device for outcome in run.outcomes if outcome.process.device), "cpu"),
         outputs,
         gradients,
         counts.total() - outputs - gradients,
-        max((outcome.largest_error for outcome in run.outcomes), default=0.0),
-    )
-
-
-def _in_original(fault: Fault, edited: dict[Unit, Edited]) -> Fault:
-    def site(new: Site) -> Site:
-        return edited[new.unit].original_site(new) if new.unit in edited else new
-
-    def stack(frames: Stack) -> Stack:
-        return tuple(replace(frame, site=site(frame.site)) for frame in frames)
-
-    write, backward = fault.write, fault.backward
-    if write and (layer := write.layer):
-        others = tuple(tuple(map(site, built)) for built in layer.others)
-        write = replace(write, layer=replace(layer, built=tuple(map(site, layer.built)), others=others))
-    return replace(
-        fault,
-        write=write and replace(write, stack=stack(write.stack)),
-        saved=stack(fault.saved),
-        backward=backward and replace(backward, stack=stack(backward.stack)),
+        max((outcome.values.largest_error for outcome in run.outcomes), default=0.0),
     )

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from depinplace.findings import Finding, Report
-from depinplace.report import repository, text, wording
+from depinplace.findings import Finding, Results
+from depinplace.report import repairs, repository, text, wording
 
 _MOST_SUMMARY_BYTES = 1000 * 1000  # GitHub drops a summary above 1 MiB
 
@@ -27,7 +27,7 @@ def _command(level: str, message: str, **properties: object) -> str:
     return f"::{level} {listed}::{_data(message)}\n"
 
 
-def render(report: Report) -> str:
+def render(report: Results) -> str:
     """GitHub shows ten annotations of a level in each step, so the faults that remain come first."""
     problems = [wording.about_target(target) for target in report.targets if target.status == "unchecked"]
     errors = [
@@ -44,7 +44,7 @@ def _annotation(finding: Finding) -> str:
     if finding.saved:
         saved = f"Saved at {replace(finding.saved, path=repository.from_root(finding.saved.path))}."
     cell = f"Cell {place.cell}, line {place.line}." if place and place.cell else ""
-    message = "\n".join(filter(None, [cell, finding.message, saved, wording.about_repair(finding)]))
+    message = "\n".join(filter(None, [cell, finding.message, saved, repairs.about_repair(finding)]))
     level, title = "warning" if finding.repaired else "error", f"depinplace {finding.kind}"
     if place is None:
         return _command(level, message, title=title)
@@ -77,7 +77,7 @@ def _fenced(content: str, language: str) -> str:
     return f"{fence}{language}\n{shown}\n{fence}\n"
 
 
-def _sections(report: Report) -> Iterator[str]:
+def _sections(report: Results) -> Iterator[str]:
     """All that comes from the user's files stands in code blocks, where it cannot be markup."""
     repaired = sum(finding.repaired for finding in report.findings)
     outcome = {
@@ -99,7 +99,7 @@ def _sections(report: Report) -> Iterator[str]:
         yield f"### Diff\n\n{_fenced(report.diff, 'diff')}"
 
 
-def summary(report: Report) -> str:
+def summary(report: Results) -> str:
     kept, size = [], 0
     for section in _sections(report):
         size += len(section.encode()) + 1

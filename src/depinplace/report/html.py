@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from html import escape
 
-from depinplace.findings import Report
+from depinplace.findings import Results
 from depinplace.report import text
 
 # Readable on light and dark themes.
@@ -17,7 +17,7 @@ _CSS = {
 }
 
 
-def render(report: Report) -> str:
+def render(report: Results) -> str:
     rows = [*text.rows(report), *text.diff_rows(report.diff)]
     spans = "\n".join(f'<span style="{_CSS.get(row.style, "")}">{escape(row.text)}</span>' for row in rows)
     return f'<pre style="white-space:pre-wrap">{spans}</pre>'

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from depinplace.findings import Finding, Place, Repair, Replacement, Report
-from depinplace.report import repository, wording
+from depinplace.findings import Finding, Place, Repair, Replacement, Results
+from depinplace.report import kinds, repairs, repository, wording
 
 _HELP = (
     "Run `depinplace fix` on the same target for a repair whose values and gradients are verified. "
@@ -71,13 +71,13 @@ def _result(finding: Finding) -> dict[str, Any]:
         )
         if other
     ]
-    message = _message(f"{cell}{finding.message} {wording.about_repair(finding)}".strip())
+    message = _message(f"{cell}{finding.message} {repairs.about_repair(finding)}".strip())
     # Code scanning shows a related location only if the message links to it.
     message["text"] += "".join(f" [{role}]({number})." for number, _, role in related)
     repair = finding.repair
     return {
         "ruleId": finding.kind,
-        "ruleIndex": list(wording.KINDS).index(finding.kind),
+        "ruleIndex": list(kinds.KINDS).index(finding.kind),
         "level": "note" if finding.repaired else "error",
         "message": message,
         # Code scanning requires a location, so a fault with no known line gets the project's folder.
@@ -105,12 +105,12 @@ def _rule(kind: str, description: str) -> dict[str, Any]:
     }
 
 
-def render(report: Report) -> str:
+def render(report: Results) -> str:
     problems = [wording.about_target(target) for target in report.targets if target.status == "unchecked"]
     driver = {
         "name": "depinplace",
         "version": version("depinplace"),
-        "rules": [_rule(*k) for k in wording.KINDS.items()],
+        "rules": [_rule(*k) for k in kinds.KINDS.items()],
     }
     invocation = {
         "executionSuccessful": report.exit_code != 2,

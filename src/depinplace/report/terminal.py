@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
-from depinplace.findings import Report
+from depinplace.findings import Results
 from depinplace.report import github, text, wording
 
 
@@ -43,7 +43,7 @@ def log(output: str) -> None:
     )
 
 
-def explain(report: Report) -> None:
+def explain(report: Results) -> None:
     if sys.stderr.isatty():
         _in_colour(text.rows(report), sys.stderr)
     else:

@@ -7,8 +7,8 @@ import unicodedata
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from depinplace.findings import Finding, Place, Report
-from depinplace.report import wording
+from depinplace.findings import Finding, Place, Results
+from depinplace.report import kinds, repairs, wording
 
 
 class Row(NamedTuple):
@@ -16,26 +16,20 @@ class Row(NamedTuple):
     style: str = ""  # a style of Rich
 
 
-_WRITE_LABELS = {
-    "overwritten-saved-tensor": "overwrites it",
-    "silent-wrong-gradient": "changes it unnoticed",
-    "update-before-backward": "updates it",
-    "stale-graph": "updates it",
-}
 _MOST_LINES = 4
 
 
-def render(report: Report) -> str:
+def render(report: Results) -> str:
     return "".join(f"{row.text}\n" for row in rows(report))
 
 
-def rows(report: Report) -> Iterator[Row]:
+def rows(report: Results) -> Iterator[Row]:
     findings = (row for finding in report.findings for row in (*finding_rows(finding), Row("")))
     for row in (*findings, *closing_rows(report)):
         yield row._replace(text=wording.printable(row.text))
 
 
-def closing_rows(report: Report) -> Iterator[Row]:
+def closing_rows(report: Results) -> Iterator[Row]:
     for target in report.targets:
         if target.output.strip():
             yield Row(f"Output of {target.name}:", "bold")
@@ -54,13 +48,12 @@ def finding_rows(finding: Finding) -> Iterator[Row]:
     main = finding.write or finding.saved or finding.backward
     ranks = f"  (rank {', '.join(map(str, finding.ranks))})" if finding.ranks else ""
     yield Row(f"{main or 'unknown place'}  {finding.kind}{ranks}", "bold")
-    refused = finding.kind not in _WRITE_LABELS
-    saves = "makes the view" if refused else f"saves a tensor ({finding.tensor}) for backward"
+    saves, writes, needs = kinds.labels(finding)
     labels = [
-        (finding.saved, "-", f"{finding.saved_by or 'this'} {saves}", "cyan"),
-        (finding.write, "^", _WRITE_LABELS.get(finding.kind, "PyTorch refuses this write"), "red"),
+        (finding.saved, "-", saves, "cyan"),
+        (finding.write, "^", writes, "red"),
         (finding.library, "^", "the write, inside an installed package", "red"),
-        (finding.backward, "-", "fails" if refused else "needs the old value", "cyan"),
+        (finding.backward, "-", needs, "cyan"),
     ]
     previous, shown = main, None
     for place, mark, label, style in labels:
@@ -73,7 +66,7 @@ def finding_rows(finding: Finding) -> Iterator[Row]:
         yield Row(f"      |  {_underline(place, mark)} {label}", style)
         previous, shown = place, source
     plain = finding.kind == "overwritten-saved-tensor" and finding.message.startswith("This write")
-    for sentence in ("" if plain else finding.message, wording.about_repair(finding)):
+    for sentence in ("" if plain else finding.message, repairs.about_repair(finding)):
         if sentence:
             yield Row(f"  {sentence}")
     if finding.repair and finding.repair.status in ("needs-unsafe-fixes", "suggested"):

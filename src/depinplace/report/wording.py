@@ -5,21 +5,9 @@ from __future__ import annotations
 import unicodedata
 from collections.abc import Iterator, Sequence
 
-from depinplace.findings import Finding, Report, TargetResult, Verification
+from depinplace.findings import Results, TargetResult, Verification
 
 _MOST_LISTED = 10
-
-KINDS = {
-    "overwritten-saved-tensor": "An in-place write changes a tensor that a backward pass needs. PyTorch raises.",
-    "silent-wrong-gradient": "A write that PyTorch does not notice changes a tensor that a backward pass needs.",
-    "update-before-backward": "A parameter is updated between a forward pass and a backward pass that needs it.",
-    "stale-graph": "An optimizer steps twice on gradients from one forward pass.",
-    "write-to-leaf": "An in-place write goes to a leaf that requires grad, or to a view of one.",
-    "parameter-write-outside-no-grad": "A parameter is written while autograd is recording.",
-    "write-to-restricted-view": "An in-place write goes to a view from split, unbind, a Function or a backward hook.",
-    "write-to-expanded-tensor": "An in-place write goes to a tensor whose elements share memory.",
-    "untraced-fault": "Backward fails inside torch.func or a compiled graph, where the write cannot be traced.",
-}
 
 
 def printable(text: str) -> str:
@@ -32,19 +20,6 @@ def printable(text: str) -> str:
 
 def counted(number: int, noun: str, plural: str = "") -> str:
     return f"{number} {noun if number == 1 else plural or noun + 's'}"
-
-
-def about_repair(finding: Finding) -> str:
-    repair = finding.repair
-    if repair is None:
-        return f"No repair passed verification: {finding.rejected}." if finding.rejected else ""
-    lead = {
-        "applied": "Repaired" if repair.safe else "Repaired (unsafe)",
-        "proposed": "Repair" if repair.safe else "Unsafe repair",
-        "needs-unsafe-fixes": "Unsafe repair, applied only with --unsafe-fixes",
-        "suggested": "Installed packages are never edited. Verified change to suggest to the library",
-    }[repair.status]
-    return f"{lead}: {repair.description}. {repair.note}".strip()
 
 
 def about_target(target: TargetResult) -> str:
@@ -76,7 +51,7 @@ def about_verification(found: Verification) -> str:
     }[found.check]
 
 
-def summary(report: Report) -> Iterator[str]:
+def summary(report: Results) -> Iterator[str]:
     """All that follows the findings, apart from the targets."""
     yield from report.notes
     if report.never_ran:
@@ -103,7 +78,7 @@ def _totals(verifications: Sequence[Verification]) -> Iterator[Verification]:
         yield Verification(check, device, outputs, gradients, values, max(v.largest_error for v in alike))
 
 
-def _tally(report: Report) -> str:
+def _tally(report: Results) -> str:
     statuses = [finding.repair.status if finding.repair else "" for finding in report.findings]
     repaired, proposed = statuses.count("applied"), statuses.count("proposed")
     left = len(statuses) - repaired - proposed

@@ -12,17 +12,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from depinplace import _protocol
-from depinplace._protocol import Entry, Guess
-from depinplace.runtime import events, internals, on_cpu, seeding
-from depinplace.runtime.comparer import Comparer
-from depinplace.runtime.events import Pass
-from depinplace.runtime.ledger import Ledger, Reference
-from depinplace.runtime.patches import wrapped
-from depinplace.runtime.recorder import Recorder
-from depinplace.runtime.sites import error_is_expected
-from depinplace.runtime.stopper import Stopper
-from depinplace.runtime.tracing import Tracing
+from depinplace.protocol import folder as run_folder
+from depinplace.protocol.programs import Entry, Guess
+from depinplace.runtime.autograd import events, internals
+from depinplace.runtime.autograd.events import Pass
+from depinplace.runtime.control import devices, seeding
+from depinplace.runtime.control.stopper import Stopper
+from depinplace.runtime.python.patches import wrapped
+from depinplace.runtime.python.sites import error_is_expected
+from depinplace.runtime.reference.comparer import Comparer
+from depinplace.runtime.reference.ledger import Ledger, Reference
+from depinplace.runtime.reference.recorder import Recorder
+from depinplace.runtime.tracing.assembly import Tracing
 
 if TYPE_CHECKING:
     from depinplace.runtime.session import Session
@@ -35,7 +36,7 @@ class Observer:
         self._session, self._plan, self._outcome = session, session.plan, session.outcome
         plan = session.plan
         self.tracing = Tracing(session.sites, session.outcome, True, session.publish) if plan.trace else None
-        records = plan.record or plan.comparison is not None
+        records = plan.record or bool(plan.replay and plan.replay.comparison)
         self.recorder = Recorder(plan, session.sites, self._open_ledger) if records else None
         self.stop: Callable[[], None] = self._stop_process
         self._stops: list[Any] | None = None
@@ -43,15 +44,12 @@ class Observer:
     def watching(self) -> ExitStack:
         plan, stack = self._plan, ExitStack()
         enter = stack.enter_context
-        enter(seeding.seeded(plan.seed + seeding.process_offset()))
-        if plan.device == "cpu":
-            enter(on_cpu.redirecting())
-        elif torch.version.cuda:
-            enter(internals.deterministic(fill_uninitialized=False))
+        enter(seeding.seeded(plan))
+        enter(devices.configured(plan, self._outcome))
         enter(wrapped(torch, "compile", self._compile))
         enter(events.on_backward(self._backward))
-        if self.tracing:
-            enter(self.tracing.active(plan.thorough, plan.bridge_expands))
+        if self.tracing and plan.trace:
+            enter(self.tracing.active(plan.trace))
         if self.recorder:
             enter(self.recorder.recording())
         limit = not isinstance(plan.program, Entry | Guess)
@@ -63,42 +61,44 @@ class Observer:
 
     def _compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """The tracer cannot see into a compiled graph, and compiled dropout draws other random numbers."""
-        if not self._outcome.used_compile and not self._plan.compiled:
+        if not self._outcome.process.used_compile and not self._plan.compiled:
             internals.force_eager()
-        self._outcome.used_compile = True
+        self._outcome.process.used_compile = True
         return original(*args, **kwargs)
 
     @contextmanager
     def _backward(self, this: Pass) -> Iterator[None]:
         outcome = self._outcome
-        if not outcome.label:
+        if not outcome.process.label:
             self._session.label()
             self._session.publish()  # so that a process that dies later is missed
-        if outcome.rank is None and _world_size() > 1:
-            outcome.rank = torch.distributed.get_rank()
+        if outcome.process.rank is None and _world_size() > 1:
+            outcome.process.rank = torch.distributed.get_rank()
         try:
             yield
         except RuntimeError as error:
             if IN_PLACE_ERROR in str(error) and not error_is_expected(this.frame):
-                outcome.raised = str(error).partition(" Hint:")[0]
-                outcome.raised_at = next(iter(self._session.sites.current().sites), None)
+                outcome.trace.raised = str(error).partition(" Hint:")[0]
+                outcome.trace.raised_at = next(iter(self._session.sites.current().sites), None)
             raise
 
     def _open_ledger(self) -> Ledger:
         self._session.label()
         if self._plan.record:
             return Reference(self._outcome, self._plan)
-        return Comparer(self._outcome, self._plan, self._on_mismatch)
+        assert self._plan.replay
+        return Comparer(self._outcome, self._plan.replay, self._on_mismatch)
 
     def _on_mismatch(self) -> None:
-        if self._outcome.backwards and not self._outcome.finished:
-            self.recorder, self._outcome.left_early = None, True
+        if self._outcome.extent.backwards and not self._outcome.process.finished:
+            self.recorder, self._outcome.values.left_early = None, True
             self._session.leave(1)
 
     def _chosen_stops(self) -> list[Any]:
         if self._stops is None:
-            path = Path(self._plan.reference, f"{self._session.label()}.stops")
-            self._stops = _protocol.load(path) if path.exists() else []
+            assert self._plan.replay
+            path = Path(self._plan.replay.folder, f"{self._session.label()}.stops")
+            self._stops = run_folder.load(path) if path.exists() else []
         return self._stops
 
     def _stop_process(self) -> None:
@@ -112,15 +112,19 @@ class Observer:
             self.recorder.forked()
 
     def fill_in(self) -> None:
-        self._outcome.ran_tests = bool(re.search(r"py\.?test|unittest", sys.argv[0] if sys.argv else ""))
+        self._outcome.process.ran_tests = bool(
+            re.search(r"py\.?test|unittest", sys.argv[0] if sys.argv else "")
+        )
         if self.tracing:
-            self._outcome.faults = self.tracing.faults.found()
+            self.tracing.fill_in()
 
     def close(self) -> None:
         if self.recorder:
             self.recorder.close()
-        if self._outcome.stops and not self._plan.reference:
-            _protocol.store(self._outcome.stops, Path(self._plan.folder, f"{self._session.label()}.stops"))
+        if self._outcome.extent.stops and not self._plan.replay:
+            run_folder.store(
+                self._outcome.extent.stops, Path(self._plan.folder, f"{self._session.label()}.stops")
+            )
 
 
 def _world_size() -> int:

@@ -15,8 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from depinplace import _protocol
-from depinplace._protocol import CannotCheck
+from depinplace.protocol import folder as run_folder
+from depinplace.protocol.errors import CannotCheck
 
 
 def serve(forks: bool, libraries: list[str]) -> None:
@@ -41,9 +41,9 @@ def _preload(libraries: list[str]) -> None:
     import torch  # noqa: F401
 
     with suppress(CannotCheck):  # each run will say so
-        for name in ("observer", "programs", "entry"):
+        for name in ("observer", "programs.launch", "programs.entry"):
             importlib.import_module(f"depinplace.runtime.{name}")
-        importlib.import_module("depinplace.runtime.kernels").writing_schemas()
+        importlib.import_module("depinplace.runtime.autograd.kernels").writing_schemas()
     for statement in libraries:
         with suppress(Exception):  # the program will meet the error itself
             exec(statement, {})
@@ -52,7 +52,7 @@ def _preload(libraries: list[str]) -> None:
 
 
 def _become_run(request: dict[str, Any], forks: bool) -> NoReturn:
-    from depinplace.runtime import programs
+    from depinplace.runtime.programs import launch
 
     if forks:
         os.setsid()
@@ -65,4 +65,4 @@ def _become_run(request: dict[str, Any], forks: bool) -> NoReturn:
     os.environ.update(request["environment"])
     if "tempfile" in sys.modules:
         sys.modules["tempfile"].tempdir = None  # type: ignore[attr-defined]
-    programs.run(_protocol.load(Path(os.environ[_protocol.PLAN_VARIABLE])))
+    launch.run(run_folder.load(Path(os.environ[run_folder.PLAN_VARIABLE])))

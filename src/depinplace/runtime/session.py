@@ -17,14 +17,17 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from depinplace import _protocol
-from depinplace._protocol import CannotCheck, Outcome, Plan
-from depinplace.runtime import library_files, loading, sites
-from depinplace.runtime.files import Files
-from depinplace.runtime.patches import after_import, wrapped
-from depinplace.runtime.redirects import Redirects
-from depinplace.runtime.shadow import Shadow
-from depinplace.runtime.sites import Sites
+from depinplace.protocol import folder as run_folder
+from depinplace.protocol.control import Extent
+from depinplace.protocol.errors import CannotCheck
+from depinplace.protocol.run import Outcome, Plan
+from depinplace.runtime.overlay import library_files, loading
+from depinplace.runtime.overlay.files import Files
+from depinplace.runtime.overlay.redirects import Redirects
+from depinplace.runtime.overlay.shadow import Shadow
+from depinplace.runtime.python import sites
+from depinplace.runtime.python.patches import after_import, wrapped
+from depinplace.runtime.python.sites import Sites
 
 if TYPE_CHECKING:
     from depinplace.runtime.observer import Observer
@@ -54,7 +57,7 @@ class Session:
         enter(redirects.stack)
         Files(redirects).install()
         library_files.install(redirects)
-        enter(loading.from_source(self.sites, lambda path: self.outcome.files.add(path)))
+        enter(loading.from_source(self.sites, lambda path: self.outcome.process.files.add(path)))
         enter(after_import("torch", self._watch_torch))
         enter(wrapped(os, "_exit", self._exit))
         atexit.register(self.finish)
@@ -70,13 +73,13 @@ class Session:
         Path(self.plan.folder, f"{os.getpid()}.pid").touch()
 
     def _launch(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        self.outcome.started_programs = True
+        self.outcome.process.started_programs = True
         return original(*args, **kwargs)
 
     def _popen(self, original: Any, process: Any, args: Any, *rest: Any, **kwargs: Any) -> None:
         program = args if isinstance(args, str | bytes | os.PathLike) else next(iter(args := list(args)), "")
         if kwargs.get("shell") or not _LEAVES_NO_FILES.fullmatch(os.path.basename(os.fsdecode(program))):
-            self.outcome.started_programs = True
+            self.outcome.process.started_programs = True
         original(process, args, *rest, **kwargs)
 
     def _die_with_owner(self) -> None:
@@ -102,43 +105,44 @@ class Session:
 
     def _forked(self) -> None:
         self._lock = threading.RLock()
-        vars(self.outcome).update(vars(Outcome(in_place_lines=self.outcome.in_place_lines)))
+        extent = Extent(in_place_lines=self.outcome.extent.in_place_lines)
+        vars(self.outcome).update(vars(Outcome(extent=extent)))
         if self.observer:
             self.observer.forked()
 
     def label(self) -> str:
         """Claims a name that the matching process of another run will claim too."""
         with self._lock:
-            if not self.outcome.label:
+            if not self.outcome.process.label:
                 child = multiprocessing.current_process()._identity
-                self.outcome.is_child = bool(child)
+                self.outcome.process.is_child = bool(child)
                 who = f"{'' if child else self._command}|{os.environ.get('RANK')}|{child}"
                 who += os.environ.get("PYTEST_XDIST_WORKER", "")
                 stem = hashlib.sha256(os.fsencode(who.replace(self.plan.folder, ""))).hexdigest()[:12]
                 for number in itertools.count():
                     with suppress(FileExistsError):
                         Path(self.plan.folder, f"{stem}-{number}.claim").touch(exist_ok=False)
-                        self.outcome.label = f"{stem}-{number}"
+                        self.outcome.process.label = f"{stem}-{number}"
                         break
-            return self.outcome.label
+            return self.outcome.process.label
 
     def publish(self) -> None:
         """Also called while the program runs, so that a process that is killed has told what it found."""
         with self._lock:
             if self.observer:
                 self.observer.fill_in()
-            _protocol.store(self.outcome, Path(self.plan.folder, f"{os.getpid()}.outcome"))
+            run_folder.store(self.outcome, Path(self.plan.folder, f"{os.getpid()}.outcome"))
 
     def finish(self) -> None:
         with self._lock:
-            if not self.outcome.finished:
-                self.outcome.finished = True
+            if not self.outcome.process.finished:
+                self.outcome.process.finished = True
                 if self.observer:
                     self.observer.close()
                 self.publish()
 
     def fail(self, message: str) -> NoReturn:
-        self.outcome.error = message
+        self.outcome.process.error = message
         self.leave(2)
 
     def leave(self, status: int) -> NoReturn:
@@ -170,11 +174,11 @@ class Session:
 def join(plan_path: str) -> None:
     """For a Python process that a command, or the program itself, has started."""
     with suppress(FileNotFoundError):  # a process that outlived its run
-        plan: Plan = _protocol.load(Path(plan_path))
+        plan: Plan = run_folder.load(Path(plan_path))
         session = Session(plan)
         script = sys.argv[0] if getattr(sys, "argv", None) else ""
         if os.path.isfile(script) and (unit := session.sites.units[script]):
-            session.outcome.files.add(unit.path)
-            if unit in plan.origins:
+            session.outcome.process.files.add(unit.path)
+            if plan.replay and unit in plan.replay.origins:
                 loading.take_over_script(script)
         session.start()

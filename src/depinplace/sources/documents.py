@@ -9,10 +9,11 @@ import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
-from depinplace._protocol import CannotCheck, is_notebook
+from depinplace.protocol.errors import CannotCheck
+from depinplace.protocol.programs import is_notebook
 from depinplace.sources import notebook_json
-from depinplace_codemods.facts import Unit
-from depinplace_codemods.text import split_lines
+from depinplace_codemods.facts.places import Unit
+from depinplace_codemods.source.text import split_lines
 
 MOST_SOURCE_BYTES = 2 << 20
 MOST_NOTEBOOK_BYTES = 256 << 20
@@ -62,7 +63,8 @@ class Document:
     def syntax(self) -> ast.Module:
         """Parses a Python file, so that a bad one is refused before anything runs."""
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
                 tree = ast.parse(self.text, display(self.path))
         except SyntaxError as error:
             place = f"{display(self.path)}:{error.lineno}" if error.lineno else display(self.path)

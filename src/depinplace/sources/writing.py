@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from depinplace._protocol import CannotCheck
+from depinplace.protocol.errors import CannotCheck
 from depinplace.sources.documents import Documents, display
 
 

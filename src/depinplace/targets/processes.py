@@ -12,7 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import depinplace_codemods
-from depinplace._protocol import PLAN_VARIABLE, CannotCheck
+from depinplace.protocol.errors import CannotCheck
+from depinplace.protocol.folder import PLAN_VARIABLE
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 _BOOT = str(_PACKAGE / "runtime" / "boot")

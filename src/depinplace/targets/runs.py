@@ -14,14 +14,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from types import TracebackType
 
-from depinplace import _protocol
-from depinplace._protocol import Command, Guess, ListModules, Outcome, Plan
+from depinplace.protocol import folder as run_folder
+from depinplace.protocol.programs import Command, Guess, ListModules
+from depinplace.protocol.run import Outcome, Plan
 from depinplace.targets import processes
 from depinplace.targets.processes import Process
 from depinplace.targets.servers import Servers
 from depinplace.targets.strays import Strays
 from depinplace.targets.target import Target
-from depinplace_codemods.facts import Fault
+from depinplace_codemods.facts.faults import Fault
 
 _OUTPUT_BYTES = 6000
 _OWN_FRAMES = re.compile(r'  File "[^"\n]*depinplace[/\\]runtime[/\\][^\n]*\n(?:    [^\n]*\n)*')
@@ -37,20 +38,20 @@ class Run:
 
     @property
     def faults(self) -> list[Fault]:
-        return [fault for outcome in self.outcomes for fault in outcome.faults]
+        return [fault for outcome in self.outcomes for fault in outcome.trace.faults]
 
     @property
     def backwards(self) -> int:
-        return sum(outcome.backwards for outcome in self.outcomes)
+        return sum(outcome.extent.backwards for outcome in self.outcomes)
 
     @property
     def tests_failed(self) -> bool:
-        return self.status == 1 and any(outcome.ran_tests for outcome in self.outcomes)
+        return self.status == 1 and any(outcome.process.ran_tests for outcome in self.outcomes)
 
     @property
     def failure(self) -> str:
         """Why the program did not run to its end, if it did not."""
-        if error := next((outcome.error for outcome in self.outcomes if outcome.error), ""):
+        if error := next((outcome.process.error for outcome in self.outcomes if outcome.process.error), ""):
             return error
         if self.status is None:
             return (
@@ -64,7 +65,11 @@ class Run:
             return f"The program was killed by signal {-self.status}."
         if self.status:
             return f"The program failed by itself, with exit status {self.status}."
-        if any(outcome.label and not outcome.finished for outcome in self.outcomes if outcome.backwards):
+        if any(
+            outcome.process.label and not outcome.process.finished
+            for outcome in self.outcomes
+            if outcome.extent.backwards
+        ):
             return "One of the program's processes died."
         return ""
 
@@ -100,9 +105,9 @@ class Runner:
         (folder / "tmp").mkdir(parents=True)
         (folder / "log").touch()
         plan = replace(plan, folder=str(folder), owner=os.getpid())
-        _protocol.store(plan, folder / "plan")
+        run_folder.store(plan, folder / "plan")
         for path, data in (edited or {}).items():
-            shadow = Path(_protocol.shadow_of(str(folder), path))
+            shadow = Path(run_folder.shadow_of(str(folder), path))
             shadow.parent.mkdir(parents=True, exist_ok=True)
             shadow.write_bytes(data)
             shutil.copymode(path, shadow)
@@ -112,9 +117,13 @@ class Runner:
             status = self._wait(process, folder, target.timeout)
         finally:
             process.kill_all()
-            outcomes = tuple(_protocol.load(file) for file in sorted(folder.glob("*.outcome")))
-            if strays and (_is_foreign(target) or any(outcome.started_programs for outcome in outcomes)):
+            outcomes = tuple(run_folder.load(file) for file in sorted(folder.glob("*.outcome")))
+            if strays and (
+                _is_foreign(target) or any(outcome.process.started_programs for outcome in outcomes)
+            ):
                 self.notes.update(dict.fromkeys(strays.sweep(self._kept)))
+        for outcome in outcomes:
+            self.notes.update(dict.fromkeys(outcome.notes))
         if status is None:
             self._servers.close()
         for scratch in ("files", "tmp"):

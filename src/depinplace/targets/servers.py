@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from depinplace._protocol import CannotCheck
+from depinplace.protocol.errors import CannotCheck
 from depinplace.targets.processes import Process, base_environment
 
 _START = "import sys; del sys.path[0]; from depinplace.runtime.server import serve; serve({}, sys.argv[1:])"

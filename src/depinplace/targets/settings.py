@@ -6,14 +6,19 @@ import difflib
 import fnmatch
 import os
 import shlex
-import tomllib
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from depinplace._protocol import CannotCheck
+from depinplace.protocol.errors import CannotCheck
 from depinplace.sources.documents import display
 from depinplace.targets.target import Request
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 
 class _Type(NamedTuple):

@@ -10,7 +10,9 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from depinplace._protocol import CannotCheck, Command, Entry, Notebook, Plan, Program, Script, is_notebook
+from depinplace.protocol.errors import CannotCheck
+from depinplace.protocol.programs import Command, Entry, Notebook, Program, Script, is_notebook
+from depinplace.protocol.run import Plan
 from depinplace.sources.documents import Documents, display
 from depinplace.targets.preloading import FOR_NOTEBOOKS, preloadable
 

@@ -1,0 +1,1 @@
+"""What may be proved from the source. Whatever is not recognised here counts as unproved."""

@@ -1,0 +1,1 @@
+"""What a traced run found out: all that the rules know besides the source."""

@@ -1,0 +1,1 @@
+"""A parsed file or notebook cell, the project around it, and changes to its text."""

@@ -1,0 +1,162 @@
+"""Edits as changes to lines of text. Everything that they do not name keeps its bytes."""
+
+from __future__ import annotations
+
+import io
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from depinplace_codemods.facts.places import Site, Unit
+
+
+class Splice(NamedTuple):
+    """Replaces characters within one line. `order` sorts the insertions at one column."""
+
+    unit: Unit
+    line: int
+    start: int
+    end: int
+    text: str
+    order: tuple[int, ...] = ()
+
+
+class Insert(NamedTuple):
+    """New lines beside an old one. They count as line `origin`, or as no line of the original."""
+
+    unit: Unit
+    line: int
+    before: bool
+    lines: tuple[str, ...]
+    origin: int = 0
+
+
+class Move(NamedTuple):
+    """Puts lines `first` to `last` beside another line. With `line` 0, deletes them."""
+
+    unit: Unit
+    first: int
+    last: int
+    line: int
+    before: bool = False
+
+
+Change = Splice | Insert | Move
+
+
+@dataclass(frozen=True)
+class Edit:
+    """One candidate repair. Edits are equal if they change the same text."""
+
+    changes: tuple[Change, ...]
+    description: str = field(compare=False)
+    rank: float = field(compare=False)  # the whole part is the rank in docs/repairs.md; lower is better
+    rule: str = field(default="", compare=False)
+    note: str = field(default="", compare=False)
+    safe: bool = field(default=True, compare=False)
+    keeps_first_step: bool = field(default=True, compare=False)  # of an unsafe edit
+    limits_backward: bool = field(default=False, compare=False)
+    split_roots: tuple[tuple[Unit, int], ...] = field(default=(), compare=False)
+    shields: tuple[Unit, range] | None = field(default=None, compare=False)  # later writes there hit the copy
+
+
+def split_lines(text: str) -> list[str]:
+    """As Python counts lines: a form feed ends none."""
+    return list(io.StringIO(text, newline=""))
+
+
+def characters(line: str, byte_column: int) -> int:
+    return len(line.encode("utf-8", "surrogatepass")[:byte_column].decode("utf-8", "ignore"))
+
+
+def clash(first: Change, second: Change) -> bool:
+    if first.unit != second.unit or first == second:
+        return False
+    if isinstance(first, Splice) and isinstance(second, Splice):
+        return first.line == second.line and first.start < second.end and second.start < first.end
+    if isinstance(first, Move) and isinstance(second, Move):
+        overlap = first.first <= second.last and second.first <= first.last
+        return (
+            overlap or first.first <= second.line <= first.last or second.first <= first.line <= second.last
+        )
+    return False
+
+
+class Edited:
+    """A text with changes made, which can say where each piece came from."""
+
+    def __init__(self, original: str, changes: Iterable[Change]) -> None:
+        self._lines = split_lines(original)
+        self._splices: dict[int, list[Splice]] = defaultdict(list)
+        self._beside: dict[tuple[int, bool], list[Insert | Move]] = defaultdict(list)
+        moved: set[int] = set()
+        for change in dict.fromkeys(changes):
+            if isinstance(change, Splice):
+                self._splices[change.line].append(change)
+                continue
+            self._beside[change.line, change.before].append(change)
+            moved.update(range(change.first, change.last + 1) if isinstance(change, Move) else ())
+        for splices in self._splices.values():
+            splices.sort(key=lambda splice: (splice.start, splice.end, splice.order))
+        self._new_lines: list[str] = []
+        self._inserted: set[int] = set()
+        origins: list[int] = []
+        # Each finding has its own diff, so the lines in between are copied in one piece.
+        done, end = 0, len(self._lines) + 1
+        for number in sorted({*self._splices, *(line for line, _ in self._beside), *moved, end} - {0}):
+            self._new_lines += self._lines[done : number - 1]
+            origins += range(done + 1, number)
+            done = number
+            for line, origin, inserted in () if number in moved or number == end else self._rows(number):
+                self._new_lines.append(line)
+                origins.append(origin)
+                self._inserted.update([len(origins)] * inserted)
+        self.origins = tuple(origins)
+        text = "".join(self._new_lines)
+        self.text = text if original.endswith(("\n", "\r")) else text.removesuffix("\n").removesuffix("\r")
+
+    def _ending(self, number: int) -> str:
+        endings = (line[len(line.rstrip("\r\n")) :] for line in self._lines[max(number - 2, 0) : number])
+        return next(filter(None, reversed(list(endings))), "\n")
+
+    def _rows(self, number: int) -> Iterator[tuple[str, int, bool]]:
+        yield from self._neighbours(number, before=True)
+        text = self._lines[number - 1].rstrip("\r\n")
+        for splice in reversed(self._splices.get(number, ())):
+            text = text[: splice.start] + splice.text + text[splice.end :]
+        yield text + self._ending(number), number, False
+        yield from self._neighbours(number, before=False)
+
+    def _neighbours(self, number: int, before: bool) -> Iterator[tuple[str, int, bool]]:
+        changes = self._beside.get((number, before), ())
+        for change in sorted(changes, key=lambda change: change.first if isinstance(change, Move) else 0):
+            if isinstance(change, Insert):
+                yield from ((line + self._ending(number), change.origin, True) for line in change.lines)
+            else:
+                for moved in range(change.first, change.last + 1):
+                    yield from self._rows(moved)
+
+    def original_site(self, site: Site) -> Site:
+        line, end_line = (self.origins[min(n, len(self.origins)) - 1] for n in (site.line, site.end_line))
+        function = site.function
+        if site.column is None or site.end_column is None or site.line in self._inserted:
+            return Site(site.unit, line, max(line, end_line), function=function)
+        columns = (
+            self._column(site.line, site.column, False),
+            self._column(site.end_line, site.end_column, True),
+        )
+        return Site(site.unit, line, end_line, *columns, function)
+
+    def _column(self, new_line: int, byte_column: int, is_end: bool) -> int:
+        number = self.origins[new_line - 1]
+        column, shift = characters(self._new_lines[new_line - 1], byte_column), 0
+        for splice in self._splices.get(number, ()):
+            start = splice.start + shift
+            if column < start or (is_end and column == start):
+                break
+            if column < start + len(splice.text):
+                column, shift = splice.end if is_end else splice.start, 0
+                break
+            shift += len(splice.text) - (splice.end - splice.start)
+        return len(self._lines[number - 1][: column - shift].encode("utf-8", "surrogatepass"))

@@ -1,0 +1,1 @@
+"""The traced run of each target, its faults, and the findings in words. Private."""

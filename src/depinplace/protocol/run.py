@@ -1,0 +1,59 @@
+"""The plan that a run is given, and the outcome that each of its processes leaves."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from depinplace.protocol.control import Extent
+from depinplace.protocol.programs import Program
+from depinplace.protocol.reference import Replay, Values
+from depinplace.protocol.tracing import Trace, TracePlan
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How to run a program."""
+
+    program: Program
+    roots: tuple[str, ...]  # the folders of the user's own code
+    seed: int = 0
+    steps: int | None = None
+    device: str | None = None
+    libraries: tuple[str, ...] = ()  # installed packages that count as the user's code
+    compiled: bool = False  # let torch.compile compile
+
+    trace: TracePlan | None = None
+    record: bool = False  # keep this run's values as the reference
+    replay: Replay | None = None
+
+    folder: str = ""
+    owner: int = 0  # the tool's process id
+
+
+@dataclass
+class Process:
+    """Who a process was, and how it ended."""
+
+    label: str = ""  # the same for the matching process of another run
+    rank: int | None = None
+    is_child: bool = False  # of multiprocessing
+    finished: bool = False
+    error: str = ""  # a CannotCheck
+    device: str = ""
+    files: set[str] = field(default_factory=set)  # the user's files that were loaded
+    ran_tests: bool = False
+    used_compile: bool = False
+    started_programs: bool = False
+
+
+@dataclass
+class Outcome:
+    """What one process of a run saw. Each part is filled in by one part of the runtime."""
+
+    process: Process = field(default_factory=Process)
+    extent: Extent = field(default_factory=Extent)
+    trace: Trace = field(default_factory=Trace)
+    values: Values = field(default_factory=Values)
+    answer: Any = None  # of a Guess or a ListModules; for an Entry, the names of its module classes
+    notes: list[str] = field(default_factory=list)  # sentences for the report

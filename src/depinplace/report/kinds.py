@@ -1,0 +1,33 @@
+"""Each kind of fault in a sentence, and the labels of its lines."""
+
+from depinplace.findings import Finding
+
+_WRITE_LABELS = {
+    "overwritten-saved-tensor": "overwrites it",
+    "silent-wrong-gradient": "changes it unnoticed",
+    "update-before-backward": "updates it",
+    "stale-graph": "updates it",
+}
+KINDS = {
+    "overwritten-saved-tensor": "An in-place write changes a tensor that a backward pass needs. PyTorch raises.",
+    "silent-wrong-gradient": "A write that PyTorch does not notice changes a tensor that a backward pass needs.",
+    "update-before-backward": "A parameter is updated between a forward pass and a backward pass that needs it.",
+    "stale-graph": "An optimizer steps twice on gradients from one forward pass.",
+    "write-to-leaf": "An in-place write goes to a leaf that requires grad, or to a view of one.",
+    "parameter-write-outside-no-grad": "A parameter is written while autograd is recording.",
+    "write-to-restricted-view": "An in-place write goes to a view from split, unbind, a Function or a backward hook.",
+    "write-to-expanded-tensor": "An in-place write goes to a tensor whose elements share memory.",
+    "backward-through-freed-graph": "A backward pass goes through a graph that an earlier pass has freed.",
+    "write-to-inference-tensor": "A tensor that was made under inference_mode is written outside it.",
+    "inference-tensor-saved": "An operation has to save a tensor that was made under inference_mode.",
+    "untraced-fault": "Backward fails inside torch.func or a compiled graph, where the write cannot be traced.",
+}
+
+
+def labels(finding: Finding) -> tuple[str, str, str]:
+    """What happens at the line that saves, at the line that writes, and at the backward pass."""
+    saver = finding.saved_by or "this"
+    if finding.kind not in _WRITE_LABELS:
+        return f"{saver} makes the view", "PyTorch refuses this write", "fails"
+    saves = f"{saver} saves a tensor ({finding.tensor}) for backward"
+    return saves, _WRITE_LABELS[finding.kind], "needs the old value"

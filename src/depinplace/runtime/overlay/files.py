@@ -1,0 +1,137 @@
+"""Sends the file calls of the standard library through the shadow."""
+
+from __future__ import annotations
+
+import builtins
+import io
+import os
+import shutil
+import sys
+import tokenize
+from collections.abc import Callable
+from typing import Any
+
+from depinplace.runtime.overlay.listing import Entry, Listing
+from depinplace.runtime.overlay.redirects import Redirects, by_flags, by_mode, to_change, to_create, to_read
+
+
+class Files:
+    def __init__(self, redirects: Redirects) -> None:
+        self._redirects, self._shadow = redirects, redirects.shadow
+
+    def install(self) -> None:
+        redirect, patch, replace = self._redirects.redirect, self._redirects.patch, self._redirects.replace
+        redirect(io, "open", by_mode)
+        redirect(io, "open_code", to_read)
+        replace(builtins, "open", io.open)
+        replace(tokenize, "_builtin_open", io.open)
+        replace(io, "FileIO", self._raw_file_class())
+        redirect(os, "open", by_flags)
+        for name in ("stat", "access", "chdir", "listxattr"):
+            redirect(os, name, to_read)
+        for name in ("lstat", "readlink"):
+            redirect(os, name, to_read, follow=False)
+        for name in ("chmod", "chown", "utime", "truncate", "setxattr"):
+            redirect(os, name, to_change)
+        for name, position in [("mkdir", 0), ("mkfifo", 0), ("symlink", 1)]:
+            redirect(os, name, to_create, position, follow=False)
+        for name in ("remove", "unlink", "rmdir"):
+            patch(os, name, self._remove)
+        for name in ("rename", "replace", "link"):
+            patch(os, name, self._move)
+        patch(os, "listdir", self._listdir)
+        patch(os, "scandir", self._scandir)
+        patch(os, "getcwd", self._getcwd)
+        patch(os.path, "realpath", self._realpath)
+        self._avoid_descriptors()
+        self._rebind_early_imports()
+
+    def _getcwd(self, original: Callable[[], str]) -> str:
+        return original() if self._redirects.is_suspended else self._shadow.visible(original())
+
+    def _realpath(self, original: Any, filename: Any, **options: Any) -> Any:
+        if self._redirects.is_suspended or not self._redirects.is_unchanged(filename):
+            return original(filename, **options)
+        with self._redirects.suspended():
+            return original(filename, **options)
+
+    def _avoid_descriptors(self) -> None:
+        """`rmtree` would delete through folder descriptors, which lead to the real files."""
+        self._redirects.replace(shutil, "_use_fd_functions", False)
+        if hasattr(shutil, "_rmtree_impl"):
+            self._redirects.replace(shutil, "_rmtree_impl", vars(shutil)["_rmtree_unsafe"])
+
+    def _rebind_early_imports(self) -> None:
+        """These modules of the standard library take their own reference to a function as they are imported."""
+        bound = [("bz2", "_builtin_open"), ("tarfile", "bltn_open")]
+        for module, name in bound:
+            if module in sys.modules:
+                self._redirects.replace(sys.modules[module], name, io.open)
+        if globber := getattr(sys.modules.get("glob"), "_StringGlobber", None):  # pathlib's, in Python 3.13
+            for name in {"scandir", "lstat"} & vars(globber).keys():
+                self._redirects.replace(globber, name, staticmethod(getattr(os, name)))
+
+    def _raw_file_class(self) -> type:
+        raw = io.FileIO
+
+        class Kind(type(raw)):  # type: ignore[misc]
+            def __instancecheck__(cls, instance: Any) -> bool:
+                return (
+                    isinstance(instance, raw) if cls is FileIO else bool(super().__instancecheck__(instance))
+                )
+
+        class FileIO(raw, metaclass=Kind):  # type: ignore[valid-type,misc]
+            def __init__(inner, file: Any, *args: Any, **kwargs: Any) -> None:
+                if (path := self._redirects.resolve(file, {})) is not None:
+                    with self._redirects.suspended():
+                        file = by_mode(self._shadow, path, (file, *args), kwargs)
+                super().__init__(file, *args, **kwargs)
+
+        return FileIO
+
+    def _remove(self, original: Any, path: Any, **kwargs: Any) -> None:
+        if (resolved := self._redirects.resolve(path, kwargs, follow=False)) is None:
+            original(path, **kwargs)
+            return
+        with self._redirects.suspended():
+            self._shadow.remove(resolved, folder=original.__name__ == "rmdir")
+
+    def _move(self, original: Any, src: Any, dst: Any, **kwargs: Any) -> None:
+        source, target = (
+            self._redirects.resolve(src, kwargs, follow=False),
+            self._redirects.resolve(dst, kwargs, follow=False),
+        )
+        shadow = self._shadow
+        if source is None and target is None:
+            original(src, dst, **kwargs)
+            return
+        with self._redirects.suspended():
+            if original.__name__ == "link":
+                original(
+                    shadow.to_write(source) if source else src, shadow.to_create(target) if target else dst
+                )
+            elif source and not os.path.lexists(shadow.to_read(source)):
+                original(shadow.to_read(source), shadow.to_read(source))  # raises as the real call would
+            else:
+                destination = shadow.to_write(target, keep_content=False) if target else dst
+                original(shadow.take(source) if source else src, destination)
+
+    def _merged(self, path: Any) -> tuple[str, list[str]] | None:
+        folder = self._redirects.resolve(path, {})
+        if folder is None:
+            return None
+        with self._redirects.suspended():
+            differs = self._shadow.holds_working_directory() or self._shadow.is_touched(folder)
+            return (folder, self._shadow.names_in(folder)) if differs else None
+
+    def _listdir(self, original: Any, path: Any = ".") -> Any:
+        merged = self._merged("." if path is None else path)
+        if merged is None:
+            return original(path)
+        return [os.fsencode(name) for name in merged[1]] if isinstance(path, bytes) else merged[1]
+
+    def _scandir(self, original: Any, path: Any = ".") -> Any:
+        path = "." if path is None else path
+        if self._merged(path) is None:
+            return original(path)
+        return Listing([Entry(os.fspath(path), name) for name in os.listdir(path)])

@@ -1,0 +1,34 @@
+"""Traces code in the caller's own process."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from depinplace.protocol.run import Outcome
+from depinplace.protocol.tracing import TracePlan
+from depinplace.runtime.autograd import events, kernels
+from depinplace.runtime.autograd.events import Pass
+from depinplace.runtime.python.sites import Sites
+from depinplace.runtime.tracing.assembly import Tracing
+
+
+def kept_ready() -> AbstractContextManager[None]:
+    """Spares many short traces the registration of the kernels."""
+    return kernels.installed
+
+
+@contextmanager
+def traced(outcome: Outcome) -> Iterator[None]:
+    @contextmanager
+    def count(this: Pass) -> Iterator[None]:
+        outcome.extent.backwards += 1
+        outcome.process.device = str(this.roots[0].device) if this.roots else outcome.process.device
+        yield
+
+    tracing = Tracing(Sites(), outcome, for_repair=False)
+    try:
+        with tracing.active(TracePlan()), events.on_backward(count):
+            yield
+    finally:
+        tracing.fill_in()

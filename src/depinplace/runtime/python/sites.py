@@ -1,0 +1,184 @@
+"""Tells the user's code from libraries, and turns live frames into sites."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import os
+import re
+import site
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from types import CodeType, FrameType
+
+from depinplace.protocol.programs import is_notebook
+from depinplace_codemods.facts.places import Site, Unit
+
+_PACKAGE = str(Path(__file__).resolve().parents[2])
+_CELL = re.compile(r"(.*\.ipynb):cell (\d+)", re.DOTALL | re.IGNORECASE)
+_KERNEL_CELL = re.compile(r"<ipython-input-|.*[/\\]ipykernel_\d+[/\\]|<stdin>|<python-input-")
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+
+
+def cell_filename(unit: Unit) -> str:
+    return unit.path if unit.cell is None else f"{unit.path}:cell {unit.cell}"
+
+
+def is_within(path: str, folders: Iterable[str]) -> bool:
+    return any(path == folder or path.startswith(os.path.join(folder, "")) for folder in folders)
+
+
+def is_installed(path: str) -> bool:
+    return not _PACKAGE_FOLDERS.isdisjoint(path.split(os.sep)) or is_within(path, _installation())
+
+
+@functools.cache
+def _installation() -> tuple[str, ...]:
+    folders = [sysconfig.get_path(name) for name in ("stdlib", "scripts")]
+    return tuple(os.path.realpath(folder) for folder in [*folders, site.getusersitepackages()])
+
+
+def library_folders() -> tuple[str, ...]:
+    """As prefixes of the paths in them."""
+    return tuple(os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "purelib", "platlib"))
+
+
+@functools.cache
+def is_machinery(filename: str) -> bool:
+    """Whether a file is part of torch, Python or depinplace."""
+    path = os.path.realpath(filename)
+    if filename.startswith("<frozen") or is_within(path, [_PACKAGE, *sys.modules["torch"].__path__]):
+        return True
+    return is_within(path, _installation()[:1]) and _PACKAGE_FOLDERS.isdisjoint(path.split(os.sep))
+
+
+class _Units(dict[str, Unit | None]):
+    def __init__(self, roots: Sequence[str], libraries: Sequence[str]) -> None:
+        self._roots, self._libraries = roots, libraries
+
+    def __missing__(self, filename: str) -> Unit | None:
+        self[filename] = unit = self._classify(filename)
+        return unit
+
+    def _classify(self, filename: str) -> Unit | None:
+        if cell := _CELL.fullmatch(filename):
+            return Unit(cell[1], int(cell[2]))
+        if not self._roots and _KERNEL_CELL.match(filename):
+            return Unit(filename)
+        path = os.path.realpath(filename)
+        if filename.startswith("<") or is_notebook(filename) or is_within(path, [_PACKAGE]):
+            return None
+        own = not is_installed(path) and (not self._roots or is_within(path, self._roots))
+        return Unit(path) if own or is_within(path, self._libraries) else None
+
+
+class CallPath:
+    """The user's part of a call stack, innermost first. There is one object for each distinct stack."""
+
+    __slots__ = ("inspections", "sites")
+
+    def __init__(self, sites: tuple[Site, ...]) -> None:
+        self.sites = sites
+        self.inspections = 0
+
+
+class Sites:
+    """With no roots, all code that is not installed is the user's."""
+
+    def __init__(self, roots: Sequence[str] = (), libraries: Sequence[str] = ()) -> None:
+        self.units = _Units(roots, libraries)
+        self._by_instructions: dict[tuple[int, ...], CallPath] = {}
+        self._by_sites: dict[tuple[Site, ...], CallPath] = {}
+        self._positions: dict[int, tuple[CodeType, list[tuple[int | None, ...]]]] = {}
+
+    def frames(self, start: FrameType | None = None) -> list[FrameType]:
+        return [frame for frame in outward(start or sys._getframe()) if self.units[frame.f_code.co_filename]]
+
+    def current(self) -> CallPath:
+        # Runs for every saved tensor. Code objects hash slowly, so they go by id, kept alive in _positions.
+        units = self.units
+        instructions: list[int] = []
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            code = frame.f_code
+            if units[code.co_filename]:
+                instructions += (id(code), frame.f_lasti)
+            frame = frame.f_back
+        key = tuple(instructions)
+        path = self._by_instructions.get(key)
+        if path is None:
+            path = self._by_instructions[key] = self.intern(tuple(map(self.site, self.frames())))
+        return path
+
+    def intern(self, sites: tuple[Site, ...]) -> CallPath:
+        return self._by_sites.setdefault(sites, CallPath(sites))
+
+    def site(self, frame: FrameType) -> Site:
+        code = frame.f_code
+        if id(code) not in self._positions:
+            self._positions[id(code)] = code, list(code.co_positions())
+        line, end_line, column, end_column = self._positions[id(code)][1][frame.f_lasti // 2]
+        line = line or frame.f_lineno or code.co_firstlineno
+        unit = self.units[code.co_filename] or Unit(os.path.realpath(code.co_filename))
+        function = f"{code.co_name}:{code.co_firstlineno}"
+        return Site(unit, line, end_line or line, column, end_column, function)
+
+    def library_site(self) -> Site | None:
+        """The innermost line of a third-party package that runs below the user's innermost line."""
+        for frame in outward(sys._getframe()):
+            filename = frame.f_code.co_filename
+            if self.units[filename]:
+                break
+            if not is_machinery(filename) and not filename.startswith("<"):
+                return self.site(frame)
+        return None
+
+
+def outward(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+@functools.lru_cache(maxsize=64)
+def _parse(text: str) -> ast.Module:
+    try:
+        return ast.parse(text)
+    except (SyntaxError, ValueError):  # generated code whose source is not what linecache holds
+        return ast.Module([], [])
+
+
+def syntax_of(filename: str) -> ast.Module:
+    return _parse("".join(linecache.getlines(filename)))
+
+
+def enclosing_statements(frame: FrameType) -> list[ast.stmt]:
+    """The statements of the frame's own function around its current line, innermost first."""
+    found: list[ast.stmt] = []
+    pending: list[ast.AST] = [syntax_of(frame.f_code.co_filename)]
+    while pending:
+        for child in ast.iter_child_nodes(pending.pop()):
+            if isinstance(child, ast.excepthandler | ast.match_case):
+                pending.append(child)
+            elif isinstance(child, ast.stmt) and child.lineno <= frame.f_lineno <= (child.end_lineno or 0):
+                found = [] if isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef) else [child, *found]
+                pending.append(child)
+    return found
+
+
+def error_is_expected(frame: FrameType | None) -> bool:
+    """Whether the frame runs inside `pytest.raises` or `assertRaises`."""
+    expects = re.compile(r"raises|assertRaises(Regex)?")
+    for caller in outward(frame):
+        if expects.fullmatch(caller.f_code.co_name):
+            return True
+        if any(map(expects.fullmatch, caller.f_code.co_names)):
+            blocks = (s for s in enclosing_statements(caller) if isinstance(s, ast.With))
+            calls = (item.context_expr for block in blocks for item in block.items)
+            names = (ast.unparse(call.func) for call in calls if isinstance(call, ast.Call))
+            if any(expects.fullmatch(name.rpartition(".")[2]) for name in names):
+                return True
+    return False

@@ -1,0 +1,1 @@
+"""Ways past the writes that PyTorch refuses, so that one run finds every fault."""

@@ -1,0 +1,1 @@
+"""Gathers what the rules need to know about a fault: names, layers and the training loop."""

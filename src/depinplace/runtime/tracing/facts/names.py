@@ -1,0 +1,105 @@
+"""Finds the names by which the user's code knows tensors and modules. It runs none of that code."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import re
+from collections import deque
+from collections.abc import Iterator
+from types import FrameType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+
+from depinplace.runtime.autograd.internals import storage_key
+from depinplace.runtime.autograd.tensors import CONTAINERS, is_tensor, tensors_in
+from depinplace_codemods.facts.places import Site
+
+_DOTTED = re.compile(r"(?<![\w.])[^\W\d]\w*(?:\.[^\W\d]\w*)*")
+_MOST_NAMES = 3000
+_OPAQUE = (ModuleType, type, FunctionType, MethodType, torch.Tensor, torch.optim.Optimizer, *CONTAINERS)
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    if issubclass(type(value), _OPAQUE):
+        return {}
+    try:
+        own = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    if not issubclass(type(value), torch.nn.Module):
+        return dict(own)
+    found = {name: item for name, item in own.items() if name not in _module_internals()}
+    for table in ("_modules", "_parameters", "_buffers"):
+        if isinstance(own.get(table), dict):
+            found.update(own[table])
+    return found
+
+
+@functools.cache
+def _module_internals() -> frozenset[str]:
+    bare = object.__new__(torch.nn.Module)
+    getattr(torch.nn.Module.__init__, "__wrapped__", torch.nn.Module.__init__)(bare)
+    return frozenset(vars(bare))
+
+
+def visible(frame: FrameType, depth: int) -> Iterator[tuple[str, Any]]:
+    """Dotted names and their values, shortest first, down to `depth` attributes."""
+    used_globals = {name: frame.f_globals[name] for name in frame.f_code.co_names if name in frame.f_globals}
+    names = {**used_globals, **frame.f_locals}
+    pending = deque((name, value, 0) for name, value in names.items() if not _is_hidden(name))
+    opened = set()
+    for _ in range(_MOST_NAMES):
+        if not pending:
+            return
+        name, value, level = pending.popleft()
+        yield name, value
+        if level < depth and not issubclass(type(value), _OPAQUE) and (id(value), level) not in opened:
+            opened.add((id(value), level))
+            members = _attributes(value).items()
+            pending += ((f"{name}.{key}", item, level + 1) for key, item in members if not _is_hidden(key))
+
+
+@functools.lru_cache(maxsize=_MOST_NAMES)
+def _is_hidden(name: Any) -> bool:
+    """Names that cannot be written in source, and IPython's history."""
+    return (
+        not isinstance(name, str)
+        or not name.isidentifier()
+        or bool(re.fullmatch(r"__.*|_\d*|_oh|Out|exit|quit", name))
+    )
+
+
+def _holder(name: str, value: Any, key: int) -> str | None:
+    if is_tensor(value):
+        return name if storage_key(value) == key else None
+    return f"{name}[]" if key in map(storage_key, tensors_in(value)) else None
+
+
+def holders(frame: FrameType, key: int) -> frozenset[str]:
+    """All the names in a frame that hold a storage."""
+    return frozenset(filter(None, (_holder(name, value, key) for name, value in visible(frame, 1))))
+
+
+@functools.lru_cache(maxsize=4096)
+def _mentioned(filename: str, line: int, end_line: int) -> frozenset[str]:
+    return frozenset(_DOTTED.findall("".join(linecache.getlines(filename)[line - 1 : end_line])))
+
+
+def holders_at(frame: FrameType, site: Site, key: int) -> frozenset[str] | None:
+    """The names on a site's own lines that hold a storage. None if the lines are not to be had."""
+    if not linecache.getlines(frame.f_code.co_filename):
+        return None
+    found, scope = set(), frame.f_locals
+    # The position of a chained method call starts on its last line, and its receiver stands above.
+    for dotted in _mentioned(frame.f_code.co_filename, max(site.line - 1, 1), site.end_line):
+        name, *attributes = dotted.split(".")
+        value = scope[name] if name in scope else frame.f_globals.get(name)
+        for attribute in attributes:
+            members = _attributes(value)
+            if attribute not in members:
+                break
+            name, value = f"{name}.{attribute}", members[attribute]
+        found.add(_holder(name, value, key))
+    return frozenset(filter(None, found))

@@ -1,0 +1,122 @@
+"""Measures how far off the gradients are when a silent fault is let through."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+
+from depinplace.runtime.autograd import events, graph, internals
+from depinplace.runtime.autograd.events import Pass
+from depinplace.runtime.tracing.saved import Saved, Writer, same_values
+
+_NOISE = 64  # in units of the dtype's epsilon
+
+
+def is_changed_silently(saved: Saved) -> bool:
+    """A moved version counts too, as nothing checks it under the user's own hooks."""
+    if saved.unused or (saved.moved and not saved.under_hooks):
+        return False
+    return not same_values(saved.replacement[1] if saved.replacement else saved.tensor, saved.original)
+
+
+class Damage:
+    """Repeats a pass with one silent write let through at a time, until each has shown a difference."""
+
+    def __init__(self) -> None:
+        self.exposed: set[Writer | None] | None = None  # during a repeated pass
+        self._errors: dict[Writer | None, list[float | None]] = {}
+        self._owned: set[int] = set()  # the parameters of optimizers
+
+    def watching(self) -> AbstractContextManager[None]:
+        return events.on_new_parameters(lambda parameters: self._owned.update(map(id, parameters)))
+
+    def measure(self, this: Pass, writers: set[Writer | None]) -> None:
+        for writer in writers:
+            errors = self._errors.setdefault(writer, [])
+            if not any(errors):
+                errors.append(_measure(this, self._owned, self._exposing(set()), self._exposing({writer})))
+
+    @contextmanager
+    def _exposing(self, writers: set[Writer | None]) -> Iterator[None]:
+        self.exposed = writers
+        try:
+            yield
+        finally:
+            self.exposed = None
+
+    def is_harmless(self, writer: Writer | None) -> bool:
+        """Whether every pass could be repeated, and none differed."""
+        return set(self._errors.get(writer, ())) == {0}
+
+    def largest(self, writer: Writer | None) -> float | None:
+        return max(filter(None, self._errors.get(writer, ())), default=None)
+
+
+def _measure(
+    this: Pass, owned: set[int], bridged: AbstractContextManager[Any], exposed: AbstractContextManager[Any]
+) -> float | None:
+    """The largest relative error of a gradient: 0 if they agree, None if the pass cannot be repeated."""
+    nodes = graph.reachable(graph.root_nodes(this.roots))
+    leaves = tuple(this.inputs or (leaf for leaf in graph.leaves(nodes) if leaf.is_leaf))
+    # No step uses a target network's gradients.
+    if this.accumulates and not owned.isdisjoint(map(id, leaves)):
+        leaves = tuple(
+            leaf for leaf in leaves if id(leaf) in owned or not isinstance(leaf, torch.nn.Parameter)
+        )
+    if not leaves or _may_communicate(nodes):
+        return None
+    repeat = functools.partial(internals.run_engine, this.outputs, this.output_grads, leaves)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            with bridged:
+                right = repeat()
+                # A custom backward may use up its own state, and differ from then on.
+                if any(map(_is_custom, nodes)) and _largest_error(repeat(), right):
+                    return None
+            with exposed:
+                today = repeat()
+    except (
+        Exception
+    ):  # a reentrant checkpoint refuses `autograd.grad`, and a custom backward may run only once
+        return None
+    return _largest_error(today, right)
+
+
+def _largest_error(today: Sequence[torch.Tensor | None], right: Sequence[torch.Tensor | None]) -> float:
+    with internals.unobserved():
+        both = zip(today, right, strict=True)
+        pairs = [
+            (a.to_dense(), b.to_dense()) for a, b in both if a is not None and b is not None and b.numel()
+        ]
+        largest = max((float(b.abs().max()) for _, b in pairs), default=0.0)
+        return max((_error(a, b, largest) for a, b in pairs), default=0.0)
+
+
+def _error(today: torch.Tensor, right: torch.Tensor, largest: float) -> float:
+    if same_values(today, right):
+        return 0.0
+    difference = float((today - right).abs().max().nan_to_num(nan=torch.finfo(right.dtype).max))
+    scale, noise = float(right.abs().max()), _NOISE * torch.finfo(right.dtype).eps
+    if difference <= noise * scale or max(difference, scale) <= torch.finfo(torch.float32).eps * largest:
+        return 0.0
+    return difference / (scale or difference)
+
+
+def _is_custom(node: graph.Node) -> bool:
+    return (
+        isinstance(node, torch.autograd.function.BackwardCFunction)
+        and type(node).__name__ != "_DDPSinkBackward"
+    )
+
+
+def _may_communicate(nodes: list[graph.Node]) -> bool:
+    """A collective in a pass that only this rank repeats would never return."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return False
+    return any(map(_is_custom, nodes)) or any(
+        internals.local_part(leaf) is not leaf for leaf in graph.leaves(nodes)
+    )

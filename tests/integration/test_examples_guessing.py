@@ -1,0 +1,650 @@
+"""Constructor arguments and inputs are found with no flags, and work when pasted back."""
+
+import os
+import random
+import runpy
+import shlex
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from depinplace.runtime.inputs import GuessError, Recipe, SpecError, build, make_inputs
+from depinplace.runtime.inputs.guess import guessing
+from depinplace.runtime.inputs.guess.guessing import guess
+
+
+def guessed(entry, init=None, inputs=(), training=None, **namespace):
+    return guess(entry, {"F": F, **namespace}, init, inputs, training=training)
+
+
+def pasted(entry, **namespace):
+    """Guesses, then runs from the text alone. Gives the model, its positional inputs and its output."""
+    recipe = guessed(entry, **namespace)
+    model = build(entry, namespace, recipe.init)
+    args, kwargs = make_inputs(recipe.inputs, namespace, model)
+    return model, args, model(*args, **kwargs)
+
+
+@pytest.fixture
+def short_search(monkeypatch):
+    monkeypatch.setattr(guessing, "TIME_LIMIT", 0.5)
+
+
+class Head(nn.Module):
+    def __init__(self, dim=7):
+        super().__init__()
+        self.fc = nn.Linear(dim, 2)
+
+    def forward(self, x):
+        return self.fc(x)
+
+
+class Sized(Head):
+    def __init__(self, dim):
+        super().__init__(dim)
+
+
+# Flag text
+
+
+def test_inputs_are_shapes_expressions_names_and_splats():
+    specs = ["2x3", "*[1, model.fc.in_features]", "mask=torch.ones(4).bool()", "y = 5x1", "**{'z': N == 2}"]
+    args, kwargs = make_inputs(specs, {"N": 2}, Head().double())
+    assert (args[0].shape, args[0].dtype, args[1:]) == ((2, 3), torch.float64, [1, 7])
+    assert (kwargs["mask"].tolist(), kwargs["y"].shape, kwargs["z"]) == ([True] * 4, (5, 1), True)
+
+
+def test_inputs_are_fresh_at_each_call():
+    stored = torch.ones(2, requires_grad=True)
+    first, second = (make_inputs(["2x3", "stored"], {"stored": stored}, Head())[0] for _ in range(2))
+    first[1].zero_()
+    assert not torch.equal(first[0], second[0])
+    assert stored.tolist() == second[1].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("specs", [["2x"], ["2x3x"], [""], ["nothing"], ["*3"], ["a=2x2", "a=3x3"]])
+def test_malformed_input(specs):
+    with pytest.raises(SpecError, match="--input"):
+        make_inputs(specs, {}, Head())
+
+
+@pytest.mark.parametrize("init", ["dim=", "dim=nothing", "1) + (2", "dim=1, dim=2"])
+def test_malformed_init(init):
+    with pytest.raises(SpecError, match="--init"):
+        build(Head, {}, init)
+    with pytest.raises(SpecError, match="--init"):
+        guessed(Head, init)
+
+
+def test_malformed_input_is_not_searched_around():
+    with pytest.raises(SpecError, match="2x3x"):
+        guessed(Sized, inputs=["2x3x"])
+
+
+def test_build():
+    instance = Head()
+    assert build(instance, {}, "") is instance
+    assert build(Head, {"WIDE": 9}, "dim=WIDE + 1").fc.in_features == 10
+    with pytest.raises(SpecError, match=r"not an nn\.Module"):
+        guessed(lambda: 3)
+
+
+# What the user gave, and what the code offers
+
+
+def test_given_flags_are_kept():
+    assert guessed(Sized, "dim=11").inputs == ("3x11",)
+    assert guessed(Sized, inputs=["2x9"]).init == "dim=9"
+    assert guessed(Sized, "5", ["2x9"]) == Recipe("5", ("2x9",), "given")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "init"),
+    [([9], "*get_init_inputs()"), ([[], {"dim": 9}], "*get_init_inputs()[0], **get_init_inputs()[1]")],
+)
+def test_get_inputs(arguments, init):
+    recipe = guessed(Sized, get_init_inputs=lambda: arguments, get_inputs=lambda: [torch.rand(5, 9)])
+    assert recipe == Recipe(init, ("*get_inputs()",), "get_inputs()")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "inputs"),
+    [
+        ("example_inputs", (torch.ones(5, 7),), ("*model.example_inputs",)),
+        ("example_inputs", lambda self: torch.ones(5, 7), ("model.example_inputs()",)),
+        ("example_input_array", torch.zeros(5, 7), ("5x7",)),
+        ("dummy_inputs", {"x": torch.ones(5, 7)}, ("**model.dummy_inputs",)),
+        ("pretrained_cfg", {"input_size": (3, 5, 7)}, ("2x3x5x7",)),
+    ],
+)
+def test_offered_by_the_model(name, value, inputs):
+    assert guessed(type("Offering", (Head,), {name: value})).inputs == inputs
+
+
+@pytest.mark.parametrize("shape", [(5, 99), (10**6, 10**6, 7)])
+def test_offer_that_does_not_fit_is_passed_over(shape):
+    assert guessed(Head, get_inputs=lambda: [torch.rand(shape)]).inputs == ("3x7",)
+
+
+# Inputs
+
+
+def test_easy_case_takes_one_call():
+    calls = []
+
+    class Counted(Head):
+        def forward(self, x):
+            calls.append(x.shape)
+            return self.fc(x)
+
+    assert guessed(Counted) == Recipe("", ("3x7",), "worked out from the layers")
+    assert len(calls) == 1
+
+
+def test_no_two_axes_are_alike():
+    _, (image,), _ = pasted(nn.Conv2d(3, 4, 3))
+    assert image.shape[1] == 3
+    assert len(set(image.shape)) == 4
+
+
+@pytest.mark.parametrize("cells", [12 * 12, 19 * 43])
+def test_flatten_fixes_the_image_size(cells):
+    layers = nn.Conv2d(1, 2, 5), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(2 * cells, 10)
+    _, (image,), output = pasted(nn.Sequential(*layers))
+    assert output.shape == (len(image), 10)
+
+
+def test_view_fixes_the_image_size():
+    class LeNet(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Conv2d(1, 6, 5), nn.Conv2d(6, 16, 5)
+
+        def forward(self, x):
+            return F.max_pool2d(self.second(F.max_pool2d(self.first(x), 2)), 2).view(-1, 16 * 4 * 4)
+
+    assert guessed(LeNet).inputs == ("3x1x28x28",)
+
+
+def test_index_that_is_in_range_only_by_luck():
+    class Margin(Head):
+        def forward(self, x, y):
+            return self.fc(x).scatter(1, (y[:1, :1] + 0.5).long(), 0.0)
+
+    recipe, model = guessed(Margin), Margin()
+    for _ in range(100):
+        args, _ = make_inputs(recipe.inputs, {}, model)
+        assert model(*args).shape[-1] == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_script_module():
+    model = torch.jit.script(nn.Sequential(nn.Conv1d(5, 2, 3), nn.Tanh()))
+    assert guessed(model).inputs == ("3x5x20",)
+
+
+def test_ids_lengths_and_state():
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed = nn.Embedding(11, 4)
+            self.rnn = nn.GRU(4, 5, num_layers=2, batch_first=True)
+
+        def forward(self, text, lengths, hidden):
+            packed = nn.utils.rnn.pack_padded_sequence(self.embed(text), lengths, batch_first=True)
+            return self.rnn(packed, hidden)[1]
+
+    assert guessed(Tagger).inputs == ("torch.randint(11, (3, 6))", "torch.full((3,), 6)", "2x3x5")
+
+
+def test_loss_with_integer_targets():
+    class Focal(nn.Module):
+        def forward(self, a, b):
+            return F.cross_entropy(a, b) * a.gather(1, b[:, None]).mean()
+
+    _, (scores, targets), loss = pasted(Focal)
+    assert (targets.dtype, targets.shape, loss.shape) == (torch.int64, scores.shape[:1], ())
+
+
+def test_list_of_feature_maps():
+    class TopDown(nn.Module):
+        def __init__(self, channels=(4, 8, 12)):
+            super().__init__()
+            self.lateral = nn.ModuleList(nn.Conv2d(c, 2, 1) for c in channels)
+
+        def forward(self, feats):
+            a, b, c = [conv(f) for conv, f in zip(self.lateral, feats, strict=True)]
+            return a + F.interpolate(b + F.interpolate(c, scale_factor=2), scale_factor=2)
+
+    _, (maps,), _ = pasted(TopDown)
+    assert [(m.shape[1], m.shape[2]) for m in maps] == [(4, 16), (8, 8), (12, 4)]
+
+
+def test_inputs_that_are_joined():
+    class Critic(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.state, self.value = nn.Linear(17, 64), nn.Linear(70, 1)
+
+        def forward(self, s, a):
+            return self.value(torch.cat([self.state(s), a], 1))
+
+    assert guessed(Critic).inputs == ("3x17", "3x6")
+
+
+def test_dict_input():
+    class Keyed(Head):
+        def pick(self, batch):
+            return batch["left"] * batch["right"]
+
+        def forward(self, batch):
+            return self.fc(self.pick(batch))
+
+    _, (batch,), output = pasted(Keyed)
+    assert (sorted(batch), output.shape[-1]) == (["left", "right"], 2)
+
+
+def test_finite_output_is_preferred():
+    class Logged(Head):
+        def forward(self, x):
+            return self.fc(x.log())
+
+    assert guessed(Logged).inputs == ("torch.rand(3, 7)",)
+    assert guessed(Logged().double()).inputs == ("torch.rand(3, 7, dtype=torch.float64)",)
+
+
+def test_eval_mode():
+    class OnlyEval(Head):
+        def forward(self, x):
+            assert not self.training
+            return self.fc(x)
+
+    assert guessed(OnlyEval, training=False).inputs == ("3x7",)
+
+
+def test_documented_shapes_are_tried():
+    class Mixer(Head):
+        def forward(self, x, table):
+            """
+            x: features of shape (batch, 5, 7)
+            table (Tensor): [batch, 11, 13, 5]
+            """
+            assert table.shape[1:] == (11, 13, x.shape[1])
+            return self.fc(x) * table.sum()
+
+    assert guessed(Mixer).inputs == ("3x5x7", "3x11x13x5")
+
+
+def test_shape_that_the_error_spells_out():
+    class Posed(nn.Module):
+        def forward(self, pose):
+            if pose.shape[1:] != (13, 2, 9):
+                raise ValueError("poses must be Nx13x2x9")
+            return pose * 2
+
+    assert guessed(Posed).inputs == ("3x13x2x9",)
+
+
+def test_sizes_behind_an_assert_without_a_message():
+    class Strict(Head):
+        def forward(self, x, table):
+            assert table.shape == (x.shape[0] + 20, 19, 2)
+            return self.fc(x) * table.sum()
+
+    _, (x, table), _ = pasted(Strict)
+    assert table.shape == (len(x) + 20, 19, 2)
+
+
+def test_one_value_for_each_channel():
+    class Shift(nn.Module):
+        def __init__(self, mean):
+            super().__init__()
+            self.mean = torch.tensor(mean).view(1, 3, 1, 1)
+
+        def forward(self, x):
+            return x - self.mean
+
+    assert guessed(Shift).init == "mean=[0.5, 0.5, 0.5]"
+
+
+def test_mask_means_a_sequence():
+    class Scorer(Head):
+        def forward(self, x, tags, mask):
+            return self.fc(x).gather(2, tags.unsqueeze(2)).squeeze(2)[mask]
+
+    assert guessed(Scorer).inputs[:2] == ("3x6x7", "torch.randint(2, (3, 6))")
+
+
+def test_string_that_is_tested_for_a_prefix():
+    class Prefixed(Head):
+        def __init__(self, text):
+            super().__init__()
+            assert text.startswith("wide")
+
+    assert guessed(Prefixed).init == "text='wide'"
+
+
+def test_sizes_that_the_file_uses_itself(tmp_path):
+    (path := tmp_path / "net.py").write_text(
+        "import torch\n"
+        "class Net(torch.nn.Module):\n"
+        "    def __init__(self, a, b, folder=None):\n"
+        "        super().__init__()\n"
+        "        assert a * b == 37 * 41\n"
+        "    def forward(self, x):\n"
+        "        return x * 2\n"
+        "if __name__ == '__main__':\n"
+        "    Net(37, b=41, folder='runs')\n"
+    )
+    namespace = runpy.run_path(str(path))
+    assert guess(namespace["Net"], namespace, None, [], training=None).init == "a=37, b=41"
+
+
+def test_labels_that_must_each_occur_twice():
+    class Pairs(nn.Module):
+        def forward(self, features, labels):
+            pairs = [features[labels == label] for label in labels.unique()]
+            return sum(pair[0] @ pair[1] for pair in pairs)
+
+    recipe = guessed(Pairs)
+    for _ in range(50):
+        Pairs()(*make_inputs(recipe.inputs, {}, Pairs())[0])
+
+
+def test_list_of_dicts():
+    class Matcher(Head):
+        def forward(self, x, targets):
+            return self.fc(x).sum() + torch.cat([t["boxes"] + t["shift"] for t in targets]).sum()
+
+    _, (_, targets), _ = pasted(Matcher)
+    assert [sorted(target) for target in targets] == [["boxes", "shift"]] * 3
+
+
+def test_input_packed_with_its_state():
+    class Agent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell = nn.LSTMCell(5, 9)
+
+        def forward(self, packed):
+            x, (h, c) = packed
+            return self.cell(x, (h, c))
+
+    assert guessed(Agent).inputs == ("(torch.randn(3, 5), (torch.randn(3, 9), torch.randn(3, 9)))",)
+
+
+def test_state_for_each_layer():
+    class Stacked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cells = nn.ModuleList([nn.GRUCell(5, 9), nn.GRUCell(9, 9)])
+
+        def forward(self, x, hidden):
+            return self.cells[1](self.cells[0](x, hidden[0]), hidden[1])
+
+    assert pasted(Stacked)[2].shape[-1] == 9
+
+
+def test_skip_connections_as_separate_arguments():
+    class Up(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.deep, self.shallow = nn.Conv2d(12, 4, 1), nn.Conv2d(9, 2, 1)
+
+        def forward(self, a, b, c):
+            y = self.deep(torch.cat([F.interpolate(c, scale_factor=2), b], 1))
+            return self.shallow(torch.cat([F.interpolate(y, scale_factor=2), a], 1))
+
+    _, (a, b, c), _ = pasted(Up)
+    assert a.shape[-1] == 2 * b.shape[-1] == 4 * c.shape[-1]
+
+
+def test_kernel_fixes_one_side_and_flatten_the_other():
+    layers = nn.Conv2d(1, 2, (22, 1)), nn.MaxPool2d((1, 4)), nn.Flatten(), nn.Linear(2 * 101, 3)
+    assert pasted(nn.Sequential(*layers))[2].shape[-1] == 3
+
+
+# Constructor arguments
+
+
+def test_tensor_argument_gets_the_rank_that_is_unpacked():
+    class Anchored(nn.Module):
+        def __init__(self, reference):
+            super().__init__()
+            _, self.channels, _, _ = reference.size()
+
+        def forward(self, x):
+            return x * self.channels
+
+    assert guessed(Anchored).init == "reference=torch.rand(3, 32, 16, 16)"
+
+
+def test_name_that_is_looked_up_in_torch():
+    class Named(Head):
+        def __init__(self, which):
+            super().__init__()
+            self.finish = eval("nn." + which)()
+
+    assert guessed(Named).init == "which='ReLU'"
+
+
+def test_convolution_that_must_double_the_side():
+    class Doubling(nn.Module):
+        def __init__(self, kernel_size, stride, padding):
+            super().__init__()
+            self.up = nn.ConvTranspose2d(2, 2, kernel_size, stride, padding)
+
+        def forward(self, x):
+            return self.up(x) + F.interpolate(x, scale_factor=2)
+
+    _, (x,), output = pasted(Doubling)
+    assert output.shape[-1] == 2 * x.shape[-1]
+
+
+def test_meaning_comes_from_use_not_from_the_name():
+    class Odd(nn.Module):
+        def __init__(self, aa, bb, cc, dd, ee, ff):
+            super().__init__()
+            assert ee in ("wide", "narrow")
+            self.convs = nn.ModuleList(nn.Conv2d(aa, width, bb) for width in cc)
+            self.finish = nn.Sequential(dd(), nn.Dropout(ff))
+
+        def forward(self, x):
+            return [self.finish(conv(x)) for conv in self.convs]
+
+    model, _, outputs = pasted(Odd, nn=nn)
+    assert (model.convs[0].kernel_size, model.finish[1].p, len(outputs)) == ((3, 3), 0.1, 2)
+
+
+def test_width_divisible_by_heads():
+    class Attention(nn.Module):
+        def __init__(self, dim):
+            super().__init__()
+            self.attention = nn.MultiheadAttention(dim, 12, batch_first=True)
+
+        def forward(self, x):
+            return self.attention(x, x, x)[0]
+
+    _, (x,), _ = pasted(Attention)
+    assert (x.dim(), x.shape[-1] % 12) == (3, 0)
+
+
+def test_config_read_by_attribute_and_by_key():
+    class Configured(nn.Module):
+        def __init__(self, opt):
+            super().__init__()
+            self.fc = nn.Linear(opt.model.width, opt["n-out"], bias=getattr(opt, "bias", True))
+            self.drop = nn.Dropout(opt.dropout)
+
+        def forward(self, x):
+            return self.drop(self.fc(x))
+
+    expected = "opt=GuessedConfig(model=GuessedConfig(width=32), **{'n-out': 32}, dropout=0.1)"
+    assert guessed(Configured).init == expected
+    assert pasted(Configured)[2].shape == (3, 32)
+
+
+def test_stand_in_submodule_is_no_alias_of_its_input():
+    class Residual(nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner, self.norm = inner, nn.LayerNorm(inner.width)
+
+        def forward(self, x):
+            return self.inner(self.norm(x), mask=None) + x
+
+    model, (x,), _ = pasted(Residual)
+    assert model.inner(x).data_ptr() != x.data_ptr()
+
+
+def test_pretrained_weights_are_never_asked_for():
+    asked = []
+
+    def factory(pretrained=True):
+        asked.append(pretrained)
+        return Head()
+
+    assert guessed(factory).init == "pretrained=False"
+    assert not any(asked)
+
+
+# Faulty models
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda model, x: model.fc.bias.add_(1),
+        lambda model, x: x.chunk(2)[0].mul_(2),
+        lambda model, x: torch.zeros(1).expand(3).add_(1),
+        lambda model, x: torch.autograd.grad(x.exp().add_(1).sum(), x),
+    ],
+)
+def test_in_place_error_says_nothing_against_the_shapes(write):
+    class Faulty(Head):
+        def forward(self, x):
+            y = self.fc(x)
+            write(self, x)
+            return y
+
+    assert guessed(Faulty).inputs == ("3x7",)
+
+
+def test_shape_error_behind_a_fault_is_still_found():
+    class Faulty(Head):
+        def forward(self, x):
+            self.fc.bias.add_(1)
+            return torch.bmm(self.fc(x), self.fc(x).mT)
+
+    assert guessed(Faulty).inputs == ("3x6x7",)
+
+
+def test_forward_that_differentiates_its_input():
+    class Slope(Head):
+        def forward(self, x):
+            return torch.autograd.grad(self.fc(x).sum(), x, create_graph=True)[0]
+
+    assert guessed(Slope).inputs == ("3x7",)
+
+
+# Failure and bounds
+
+
+def test_failure_shows_the_best_attempt_and_the_flag(short_search):
+    class Broken(Head):
+        def forward(self, x):
+            self.fc(x)
+            raise LookupError("no calibration table")
+
+    with pytest.raises(GuessError, match=r"(?s)--input 3x7.*no calibration table.*Correct --input") as caught:
+        guessed(Broken)
+    assert caught.value.best.inputs == ("3x7",)
+    assert isinstance(caught.value.cause, LookupError)
+
+
+class Unfinished(Sized):
+    def forward(self, x):
+        self.fc(x)
+        raise RuntimeError("not calibrated")
+
+
+class Outdated(Sized):
+    def forward(self, x):
+        return torch.no_such_function(self.fc(x))
+
+
+class Mistaken(Sized):
+    def forward(self, x):
+        return self.fc(x).no_such_method()
+
+
+@pytest.mark.parametrize("entry", [Unfinished, Outdated, Mistaken])
+def test_error_that_no_guess_changes_ends_the_search_early(entry):
+    calls = []
+    counting = nn.modules.module.register_module_forward_pre_hook(lambda m, _: calls.append(type(m)))
+    with counting, pytest.raises(GuessError, match=r"not calibrated|no_such"):
+        guessed(entry)
+    assert calls.count(entry) < 1500
+
+
+def test_endless_forward_is_stopped(short_search):
+    class Endless(Head):
+        def forward(self, x):
+            while True:
+                x = x
+
+    start = time.monotonic()
+    with pytest.raises(GuessError, match="too long"):
+        guessed(Endless)
+    assert time.monotonic() - start < 5
+
+
+def test_huge_allocation_is_refused(short_search):
+    class Huge(Head):
+        def __init__(self, dim):
+            super().__init__(10**6)
+            self.table = torch.zeros(10**6, 10**6)
+
+    with pytest.raises(GuessError, match=r"(?s)too much memory.*Correct --init"):
+        guessed(Huge)
+
+
+def test_huge_default_is_shrunk():
+    assert guessed(lambda width=20_000: nn.Linear(width, width)).init == "width=1250"
+
+
+def test_search_leaves_no_mark(short_search, tmp_path, monkeypatch, capfd):
+    class Noisy(Head):
+        def __init__(self, log_dir, table):
+            print(random.random(), torch.rand(1))
+            os.makedirs(log_dir, exist_ok=True)
+            with open(table, "w"):
+                super().__init__()
+
+    monkeypatch.chdir(tmp_path)
+    before = random.getstate(), torch.get_rng_state().tolist(), sys.gettrace(), open
+    with pytest.raises(GuessError):
+        guessed(Noisy)
+    assert (random.getstate(), torch.get_rng_state().tolist(), sys.gettrace(), open) == before
+    assert (os.listdir(), capfd.readouterr().out) == ([], "")
+
+
+def test_flags_survive_a_shell():
+    recipe = Recipe("mode='up', dim=8", ("2x8", "*get_inputs()"), "")
+    assert shlex.split(recipe.flags) == ["--init", recipe.init, "--input", "2x8", "--input", "*get_inputs()"]
+
+
+def test_same_in_another_process_and_without_dynamo():
+    code = (
+        "import sys, torch; from depinplace.runtime.inputs.guess.guessing import guess\n"
+        "print(guess(torch.nn.Bilinear, {}, None, [], training=None).flags, 'torch._dynamo' in sys.modules)"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "7"}
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=environment)
+    assert result.stdout == f"{guessed(nn.Bilinear).flags} False\n"
