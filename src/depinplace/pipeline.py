@@ -41,6 +41,8 @@ class Job:
     dry_run: bool = False
     unsafe_fixes: bool | None = None
     verbose: bool = False
+    use: tuple[str, ...] = ()  # the rules to prefer
+    interactive: bool = False
 
 
 def perform(

@@ -7,11 +7,11 @@ import re
 import libcst as cst
 
 from depinplace_codemods.analysis import flow, ordering
+from depinplace_codemods.edits import Splice
 from depinplace_codemods.facts.faults import Fault
 from depinplace_codemods.source import syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
-from depinplace_codemods.source.text import Splice
 
 _OF_OPTIMIZER = re.compile(r"for group in (.+?)\.param_groups")
 _FREEZES = re.compile(r"requires_grad_\((?!True\)|\))|\.requires_grad\s*=(?!=|\s*True\b)")

@@ -19,7 +19,7 @@ class Training:
 
 
 @dataclass(frozen=True)
-class Carrier:
+class CarriedTensor:
     """A name that carries a graph past an optimizer step."""
 
     depth: int  # its frame in the stack of the write
@@ -29,3 +29,6 @@ class Carrier:
     sole_path: bool  # a detach would freeze a parameter, or turn a term of the loss into a constant
     upstream: frozenset[str] = frozenset()  # the other names in that frame that have a graph
     feeds_others: bool = False  # it is this pass's only way to parameters that the next step leaves alone
+
+
+Carrier = CarriedTensor

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from depinplace_codemods.analysis import crossing, ordering
+from depinplace_codemods.edits import Edit
 from depinplace_codemods.facts.faults import Fault, Kind
 from depinplace_codemods.rules import (
     augmented_assignment,
@@ -31,7 +32,6 @@ from depinplace_codemods.rules import (
     write_back,
 )
 from depinplace_codemods.source.project import Project, deep_recursion
-from depinplace_codemods.source.text import Edit
 
 Rule = Callable[[Fault, Project], Iterator[Edit]]
 

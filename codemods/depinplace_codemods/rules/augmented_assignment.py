@@ -8,11 +8,11 @@ from typing import Any
 import libcst as cst
 
 from depinplace_codemods.analysis.sharing import Sharing, can_rebind, rest_of_block, sharing
+from depinplace_codemods.edits import Change, Edit
 from depinplace_codemods.facts.faults import Fault, Frame
 from depinplace_codemods.source import syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
-from depinplace_codemods.source.text import Change, Edit
 
 _PRECEDENCE = {"|": 1, "^": 2, "&": 3, "<<": 4, ">>": 4, "+": 5, "-": 5, "**": 8}
 _PRODUCT = 6

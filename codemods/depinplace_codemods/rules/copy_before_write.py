@@ -11,10 +11,10 @@ import libcst as cst
 
 from depinplace_codemods.analysis import flow
 from depinplace_codemods.analysis.sharing import Sharing, can_rebind, rest_of_block, sharing
+from depinplace_codemods.edits import Edit
 from depinplace_codemods.facts.faults import Fault, Frame
 from depinplace_codemods.source import syntax
 from depinplace_codemods.source.project import Project
-from depinplace_codemods.source.text import Edit
 
 
 def copy_before_write(fault: Fault, project: Project) -> Iterator[Edit]:

@@ -8,11 +8,11 @@ import libcst as cst
 
 from depinplace_codemods.analysis import flow
 from depinplace_codemods.analysis.sharing import is_seen, saves_shared_operand
+from depinplace_codemods.edits import Edit, Splice
 from depinplace_codemods.facts.faults import Fault, Frame, Kind
 from depinplace_codemods.source import syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
-from depinplace_codemods.source.text import Edit, Splice
 
 _OPERATIONS = (cst.Call, cst.BinaryOperation, cst.Subscript, cst.AugAssign)
 _PER_LOOP = 0.1  # a copy outside a loop is made once

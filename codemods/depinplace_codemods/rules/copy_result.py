@@ -10,11 +10,11 @@ from collections.abc import Iterator
 import libcst as cst
 
 from depinplace_codemods.analysis.sharing import saves_shared_operand
+from depinplace_codemods.edits import Change, Edit
 from depinplace_codemods.facts.faults import PIECE_MAKERS, Fault, Frame, Kind
 from depinplace_codemods.source import syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
-from depinplace_codemods.source.text import Change, Edit
 
 
 def copy_result(fault: Fault, project: Project) -> Iterator[Edit]:

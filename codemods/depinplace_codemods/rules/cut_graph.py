@@ -13,12 +13,12 @@ from dataclasses import replace
 import libcst as cst
 
 from depinplace_codemods.analysis import flow
+from depinplace_codemods.edits import Change, Edit, Insert
 from depinplace_codemods.facts.faults import Fault
-from depinplace_codemods.facts.training import Carrier
+from depinplace_codemods.facts.training import CarriedTensor
 from depinplace_codemods.source import syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
-from depinplace_codemods.source.text import Change, Edit, Insert
 from depinplace_codemods.source.tree import Statement
 
 _DETACHED = {
@@ -44,7 +44,9 @@ def cut_graph(fault: Fault, project: Project) -> Iterator[Edit]:
     yield from _edits(fault, project, careful, 5.2)
 
 
-def _edits(fault: Fault, project: Project, all_carriers: Sequence[Carrier], rank: float) -> Iterator[Edit]:
+def _edits(
+    fault: Fault, project: Project, all_carriers: Sequence[CarriedTensor], rank: float
+) -> Iterator[Edit]:
     """The tensors may have names in several frames. Each frame gives a candidate, and so do all together."""
     by_frame = []
     for depth, frame in enumerate(fault.written):
@@ -74,7 +76,7 @@ def _as_nested(change: Change) -> Change:
     )
 
 
-def _cut(fault: Fault, source: Source, step: cst.CSTNode, carrier: Carrier) -> Iterator[_Part]:
+def _cut(fault: Fault, source: Source, step: cst.CSTNode, carrier: CarriedTensor) -> Iterator[_Part]:
     name, around = carrier.name, source.statements_around(step)
     if "." not in name and not flow.is_read_after(source, around[0], name):
         return
@@ -103,7 +105,7 @@ def _is_augmented(source: Source, loop: cst.CSTNode, name: str) -> bool:
     return any(isinstance(n, cst.AugAssign) and syntax.dotted(n.target) == name for n in source.walk(loop))
 
 
-def _is_whole_value(statement: Statement, carrier: Carrier) -> bool:
+def _is_whole_value(statement: Statement, carrier: CarriedTensor) -> bool:
     unpacks = isinstance(statement, cst.SimpleStatementLine) and len(syntax.bindings(statement.body[-1])) != 1
     return carrier.form == "tensor" and not unpacks
 
@@ -125,7 +127,7 @@ def _next_use(
 
 
 def _recomputed(
-    source: Source, use: Statement, carrier: Carrier, loop: cst.CSTNode | None
+    source: Source, use: Statement, carrier: CarriedTensor, loop: cst.CSTNode | None
 ) -> tuple[Change, ...]:
     """Repeats the statements that made the tensor before its use. One that nobody else needs is moved."""
     chain: dict[Statement, str] = {}

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 import libcst as cst
 
 from depinplace_codemods.analysis import flow, ordering
+from depinplace_codemods.edits import Edit
 from depinplace_codemods.facts.faults import Fault
 from depinplace_codemods.source import syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
-from depinplace_codemods.source.text import Edit
 
 
 def detach_foreign(fault: Fault, project: Project) -> Iterator[Edit]:

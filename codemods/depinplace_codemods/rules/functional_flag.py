@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import libcst as cst
 
+from depinplace_codemods.edits import Edit
 from depinplace_codemods.facts.faults import Fault
 from depinplace_codemods.rules.underscore_method import using_result
 from depinplace_codemods.source import syntax
 from depinplace_codemods.source.project import Project
-from depinplace_codemods.source.text import Edit
 
 
 def functional_flag(fault: Fault, project: Project) -> Iterator[Edit]:

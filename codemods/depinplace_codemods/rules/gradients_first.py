@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import libcst as cst
 
 from depinplace_codemods.analysis import crossing, limiting, ordering
+from depinplace_codemods.edits import Edit
 from depinplace_codemods.facts.faults import Fault
 from depinplace_codemods.source import syntax
 from depinplace_codemods.source.project import Project
-from depinplace_codemods.source.text import Edit
 
 
 def gradients_first(fault: Fault, project: Project) -> Iterator[Edit]:

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 import libcst as cst
 
 from depinplace_codemods.analysis import flow
+from depinplace_codemods.edits import Edit
 from depinplace_codemods.facts.faults import Fault
 from depinplace_codemods.rules.augmented_assignment import as_binary_operation
 from depinplace_codemods.rules.underscore_method import first_link, without_underscore
 from depinplace_codemods.source import syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
-from depinplace_codemods.source.text import Edit
 
 
 def hook_return(fault: Fault, project: Project) -> Iterator[Edit]:

@@ -8,12 +8,12 @@ import libcst as cst
 
 from depinplace_codemods.analysis import flow
 from depinplace_codemods.analysis.sharing import Sharing, argument_is_seen, sharing
+from depinplace_codemods.edits import Change, Edit
 from depinplace_codemods.facts.faults import Fault, Layer
 from depinplace_codemods.facts.places import Site
 from depinplace_codemods.source import syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
-from depinplace_codemods.source.text import Change, Edit
 
 _AFFECTS_OTHERS = 2.95  # it also changes layers or calls that do no harm
 

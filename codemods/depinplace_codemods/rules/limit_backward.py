@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from depinplace_codemods.analysis import limiting
+from depinplace_codemods.edits import Edit
 from depinplace_codemods.facts.faults import Fault
 from depinplace_codemods.source.project import Project
-from depinplace_codemods.source.text import Edit
 
 
 def limit_backward(fault: Fault, project: Project) -> Iterator[Edit]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from depinplace_codemods.edits import Edit
 from depinplace_codemods.facts.faults import Fault, Kind
 from depinplace_codemods.source.project import Project
-from depinplace_codemods.source.text import Edit
 from depinplace_codemods.source.tree import Statement
 
 _NOTE = (

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import libcst as cst
 
+from depinplace_codemods.edits import Edit
 from depinplace_codemods.facts.faults import Fault
 from depinplace_codemods.rules.underscore_method import using_result
 from depinplace_codemods.source import syntax
 from depinplace_codemods.source.project import Project
-from depinplace_codemods.source.text import Edit
 
 
 def out_argument(fault: Fault, project: Project) -> Iterator[Edit]:

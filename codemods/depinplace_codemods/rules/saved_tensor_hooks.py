@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from depinplace_codemods.analysis.ordering import RECOMPUTE_NOTE
+from depinplace_codemods.edits import Edit
 from depinplace_codemods.facts.faults import Fault, Kind
 from depinplace_codemods.source.project import Project
-from depinplace_codemods.source.text import Edit
 
 _HEADER = "with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda t: t):"
 _NOTE = "Last resort: every tensor that this statement saves is now copied, which can double its memory."

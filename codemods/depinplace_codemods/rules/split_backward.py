@@ -8,11 +8,11 @@ from itertools import takewhile
 import libcst as cst
 
 from depinplace_codemods.analysis import crossing, flow, ordering
+from depinplace_codemods.edits import Edit
 from depinplace_codemods.facts.faults import Fault
 from depinplace_codemods.source import syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
-from depinplace_codemods.source.text import Edit
 
 
 def split_backward(fault: Fault, project: Project) -> Iterator[Edit]:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import libcst as cst
 
 from depinplace_codemods.analysis import crossing, limiting, ordering
+from depinplace_codemods.edits import Edit, Insert
 from depinplace_codemods.facts.faults import Fault
 from depinplace_codemods.source.project import Project
-from depinplace_codemods.source.text import Edit, Insert
 
 
 def split_loop(fault: Fault, project: Project) -> Iterator[Edit]:

@@ -8,11 +8,11 @@ import libcst as cst
 
 from depinplace_codemods.analysis import flow
 from depinplace_codemods.analysis.sharing import Sharing, can_rebind, rest_of_block, sharing
+from depinplace_codemods.edits import Change, Edit
 from depinplace_codemods.facts.faults import Fault
 from depinplace_codemods.source import syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
-from depinplace_codemods.source.text import Change, Edit
 
 _NO_TWIN = {
     *("copy_", "fill_", "zero_", "fill_diagonal_", "resize_", "resize_as_", "set_", "apply_", "map_"),

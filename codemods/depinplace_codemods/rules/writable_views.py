@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import libcst as cst
 
+from depinplace_codemods.edits import Edit
 from depinplace_codemods.facts.faults import Fault
 from depinplace_codemods.facts.places import Site
 from depinplace_codemods.source import syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
-from depinplace_codemods.source.text import Edit
 
 
 def writable_views(fault: Fault, project: Project) -> Iterator[Edit]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import libcst as cst
 
-from depinplace_codemods.source.text import Change, Insert, Move, Splice
+from depinplace_codemods.edits import Change, Insert, Move, Splice
 from depinplace_codemods.source.tree import Statement, Tree
 
 _ATOMS = (cst.Name, cst.Attribute, cst.Call, cst.Subscript)

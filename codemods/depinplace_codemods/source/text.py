@@ -5,60 +5,11 @@ from __future__ import annotations
 import io
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from depinplace_codemods.facts.places import Site, Unit
-
-
-class Splice(NamedTuple):
-    """Replaces characters within one line. `order` sorts the insertions at one column."""
-
-    unit: Unit
-    line: int
-    start: int
-    end: int
-    text: str
-    order: tuple[int, ...] = ()
-
-
-class Insert(NamedTuple):
-    """New lines beside an old one. They count as line `origin`, or as no line of the original."""
-
-    unit: Unit
-    line: int
-    before: bool
-    lines: tuple[str, ...]
-    origin: int = 0
-
-
-class Move(NamedTuple):
-    """Puts lines `first` to `last` beside another line. With `line` 0, deletes them."""
-
-    unit: Unit
-    first: int
-    last: int
-    line: int
-    before: bool = False
-
-
-Change = Splice | Insert | Move
-
-
-@dataclass(frozen=True)
-class Edit:
-    """One candidate repair. Edits are equal if they change the same text."""
-
-    changes: tuple[Change, ...]
-    description: str = field(compare=False)
-    rank: float = field(compare=False)  # the whole part is the rank in docs/repairs.md; lower is better
-    rule: str = field(default="", compare=False)
-    note: str = field(default="", compare=False)
-    safe: bool = field(default=True, compare=False)
-    keeps_first_step: bool = field(default=True, compare=False)  # of an unsafe edit
-    limits_backward: bool = field(default=False, compare=False)
-    split_roots: tuple[tuple[Unit, int], ...] = field(default=(), compare=False)
-    shields: tuple[Unit, range] | None = field(default=None, compare=False)  # later writes there hit the copy
+from depinplace_codemods.edits import Change, Insert, Move
+from depinplace_codemods.edits import Edit as Edit
+from depinplace_codemods.edits import Splice as Splice
+from depinplace_codemods.facts.places import Site
 
 
 def split_lines(text: str) -> list[str]:
@@ -68,19 +19,6 @@ def split_lines(text: str) -> list[str]:
 
 def characters(line: str, byte_column: int) -> int:
     return len(line.encode("utf-8", "surrogatepass")[:byte_column].decode("utf-8", "ignore"))
-
-
-def clash(first: Change, second: Change) -> bool:
-    if first.unit != second.unit or first == second:
-        return False
-    if isinstance(first, Splice) and isinstance(second, Splice):
-        return first.line == second.line and first.start < second.end and second.start < first.end
-    if isinstance(first, Move) and isinstance(second, Move):
-        overlap = first.first <= second.last and second.first <= first.last
-        return (
-            overlap or first.first <= second.line <= first.last or second.first <= first.line <= second.last
-        )
-    return False
 
 
 class Edited:

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
 from depinplace_codemods import rules
+from depinplace_codemods.edits import Change, Edit, Move, clash
 from depinplace_codemods.facts.faults import Fault
 from depinplace_codemods.source.project import Project
-from depinplace_codemods.source.text import Change, Edit, Move, clash
 
 Batch = dict[Edit, list[Fault]]  # each edit with the faults that it is meant to repair
 

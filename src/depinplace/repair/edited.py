@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from depinplace.sources.documents import Documents
+from depinplace_codemods.edits import Change, Edit
 from depinplace_codemods.facts.faults import Fault, Stack
 from depinplace_codemods.facts.places import Site, Unit
-from depinplace_codemods.source.text import Change, Edit, Edited
+from depinplace_codemods.source.text import Edited
 
 
 def apply(documents: Documents, edits: Sequence[Edit]) -> dict[Unit, Edited]:

@@ -18,9 +18,9 @@ from depinplace.repair.verdict import Verifier
 from depinplace.sources import diffs
 from depinplace.sources.documents import Documents, display
 from depinplace.targets.runs import Runner
+from depinplace_codemods.edits import Edit
 from depinplace_codemods.facts.faults import Fault, Kind
 from depinplace_codemods.source.project import Project
-from depinplace_codemods.source.text import Edit
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field, replace
 from depinplace.findings import Verification
 from depinplace.repair.choice import Batch, choose, identity, saved_sites
 from depinplace.repair.verdict import Verdict, Verifier
+from depinplace_codemods.edits import Edit, Move
 from depinplace_codemods.facts.faults import Fault, Kind
 from depinplace_codemods.source.project import Project
-from depinplace_codemods.source.text import Edit, Move
 
 MOST_TRIALS = 60
 

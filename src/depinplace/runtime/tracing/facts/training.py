@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from depinplace.runtime.autograd import events, graph, internals
 from depinplace.runtime.autograd.tensors import is_tensor, tensors_in
 from depinplace.runtime.tracing.facts import names
-from depinplace_codemods.facts.training import Carrier
+from depinplace_codemods.facts.training import CarriedTensor
 
 Ids = frozenset[int]
 _MOST_PARTS = 4
@@ -61,7 +61,9 @@ def take_snapshot(frames: Sequence[FrameType]) -> Snapshot:
     return Snapshot(internals.next_sequence_number(), tuple(tables), tuple(f.f_code for f in frames))
 
 
-def carriers(snapshot: Snapshot, roots: list[graph.Node], frames: Sequence[FrameType]) -> dict[Carrier, Ids]:
+def carriers(
+    snapshot: Snapshot, roots: list[graph.Node], frames: Sequence[FrameType]
+) -> dict[CarriedTensor, Ids]:
     """The names through which today's graph reaches the graph from before the update.
 
     Each comes with the parameters that no other way leads to.
@@ -85,7 +87,7 @@ def carriers(snapshot: Snapshot, roots: list[graph.Node], frames: Sequence[Frame
             if crossed:
                 rebound = today.get(snapshot.functions[depth], {}).get(name) != numbers
                 is_term = bool(parameters) and terms.issuperset(crossed)
-                carrier = Carrier(depth, name, form, rebound, is_term, frozenset(table))
+                carrier = CarriedTensor(depth, name, form, rebound, is_term, frozenset(table))
                 found[carrier] = frozenset(parameters) - directly_trained
     return found
 

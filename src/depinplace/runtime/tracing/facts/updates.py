@@ -16,17 +16,17 @@ from depinplace.runtime.tracing.facts import training
 from depinplace.runtime.tracing.saved import Writer
 from depinplace.runtime.tracing.tracer import Hit, Tracer
 from depinplace_codemods.facts.faults import Fault, Kind
-from depinplace_codemods.facts.training import Carrier, Training
+from depinplace_codemods.facts.training import CarriedTensor, Training
 
 _MOST_SNAPSHOTS = 64
 
 
 @dataclass(eq=False)
-class Sequel:
+class FaultyPass:
     """The optimizers that step next after a faulty backward."""
 
     names: training.BackwardNames
-    carriers: dict[Writer, dict[Carrier, training.Ids]] = field(default_factory=dict)
+    carriers: dict[Writer, dict[CarriedTensor, training.Ids]] = field(default_factory=dict)
     optimizers: set[int] = field(default_factory=set)
     parameters: set[int] = field(default_factory=set)
 
@@ -36,18 +36,25 @@ class Sequel:
 
 
 @dataclass(eq=False)
-class Spoiled:
+class Overwrite:
     """What one update did to one saved tensor, in the first pass that met it."""
 
-    sequel: Sequel
+    faulty_pass: FaultyPass
     repeats_backward: bool = False  # the same backward line ran between the save and the write
     behind: frozenset[int] = frozenset()  # the leaves that the overwritten tensor helps to train
+
+    @property
+    def sequel(self) -> FaultyPass:
+        return self.faulty_pass
+
+
+Sequel, Spoiled = FaultyPass, Overwrite
 
 
 class Updates:
     def __init__(self, tracer: Tracer, on_new: Callable[[], None]) -> None:
         self._tracer, self._on_new = tracer, on_new
-        self._sequels: list[Sequel] = []
+        self._faulty_passs: list[FaultyPass] = []
         self._passes = 0
         self._last_pass: dict[CallPath, int] = {}
         self._step_paths: set[CallPath] = set()
@@ -58,45 +65,49 @@ class Updates:
         return events.on_step(self._before_step, self._after_step)
 
     def backward_started(self) -> None:
-        self._sequels = [sequel for sequel in self._sequels if not sequel.optimizers]
+        self._faulty_passs = [faulty_pass for faulty_pass in self._faulty_passs if not faulty_pass.optimizers]
 
     def backward_finished(self, path: CallPath) -> None:
         self._passes += 1
         self._tracer.tick += 1
         self._last_pass[path] = self._tracer.tick
 
-    def sequel_of(self, this: Pass, writers: set[Writer]) -> Sequel:
+    def faulty_pass(self, this: Pass, writers: set[Writer]) -> FaultyPass:
         roots, frames = graph.root_nodes(this.roots), self._tracer.sites.frames(this.frame)
         carriers = {w: training.carriers(w.snapshot, roots, frames) for w in writers if w.snapshot}
-        self._sequels.append(Sequel(training.BackwardNames(roots, frames), carriers))
-        return self._sequels[-1]
+        self._faulty_passs.append(FaultyPass(training.BackwardNames(roots, frames), carriers))
+        return self._faulty_passs[-1]
 
-    def note(self, spoiled: Spoiled, hit: Hit, backward: CallPath) -> None:
-        spoiled.repeats_backward |= self._last_pass.get(backward, -1) > hit.saved.tick
-        spoiled.behind |= graph.leaf_ids([hit.node] if hit.node else [])
+    sequel_of = faulty_pass
 
-    def refined(self, fault: Fault, writer: Writer, spoiled: Spoiled) -> Fault:
+    def note(self, overwrite: Overwrite, hit: Hit, backward: CallPath) -> None:
+        overwrite.repeats_backward |= self._last_pass.get(backward, -1) > hit.saved.tick
+        overwrite.behind |= graph.leaf_ids([hit.node] if hit.node else [])
+
+    def refined(self, fault: Fault, writer: Writer, overwrite: Overwrite) -> Fault:
         """The fault with its true kind, and with the facts that reordering needs."""
-        backward, sequel = fault.backward, spoiled.sequel
+        backward, faulty_pass = fault.backward, overwrite.faulty_pass
         assert backward is not None
         carriers = tuple(
             replace(
-                carrier, sole_path=carrier.sole_path or sequel.steps_any(behind), feeds_others=bool(behind)
+                carrier,
+                sole_path=carrier.sole_path or faulty_pass.steps_any(behind),
+                feeds_others=bool(behind),
             )
-            for carrier, behind in sequel.carriers.get(writer, {}).items()
+            for carrier, behind in faulty_pass.carriers.get(writer, {}).items()
         )
-        is_carried = spoiled.repeats_backward and bool(carriers)
-        if writer.optimizer in sequel.optimizers if writer.optimizer else is_carried:
+        is_carried = overwrite.repeats_backward and bool(carriers)
+        if writer.optimizer in faulty_pass.optimizers if writer.optimizer else is_carried:
             fault = replace(fault, kind=Kind.STALE, carriers=carriers)
         elif fault.kind is Kind.OVERWRITTEN and _is_between(writer):
             fault = replace(fault, kind=Kind.ORDER)
-        wanted = sequel.names.wanted(frozenset(sequel.parameters), writer.leaves)
+        wanted = faulty_pass.names.wanted(frozenset(faulty_pass.parameters), writer.leaves)
         loop = Training(
-            inputs=sequel.names.expressions(wanted),
-            foreign=sequel.names.foreign(wanted, writer.leaves),
+            inputs=faulty_pass.names.expressions(wanted),
+            foreign=faulty_pass.names.foreign(wanted, writer.leaves),
             steps_run=frozenset((s.unit, s.line) for path in self._step_paths for s in path.sites),
-            updated=sequel.names.owners(writer.leaves),
-            needs_saved=bool(wanted & spoiled.behind),
+            updated=faulty_pass.names.owners(writer.leaves),
+            needs_saved=bool(wanted & overwrite.behind),
         )
         return replace(fault, backward=replace(backward, training=loop))
 
@@ -108,15 +119,15 @@ class Updates:
             writer.snapshot = training.take_snapshot(self._tracer.sites.frames())
 
     def _before_step(self, optimizer: Optimizer) -> None:
-        for sequel in self._sequels:
-            sequel.optimizers.add(id(optimizer))
-            sequel.parameters.update(id(p) for p in events.parameters_of(optimizer) if p.requires_grad)
+        for faulty_pass in self._faulty_passs:
+            faulty_pass.optimizers.add(id(optimizer))
+            faulty_pass.parameters.update(id(p) for p in events.parameters_of(optimizer) if p.requires_grad)
         self._tracer.writers.optimizer = id(optimizer)
         self._step_paths.add(self._tracer.current_path())
 
     def _after_step(self, optimizer: Optimizer) -> None:
         self._tracer.writers.optimizer = None
-        if self._sequels:
+        if self._faulty_passs:
             self._on_new()
 
 
