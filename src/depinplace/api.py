@@ -26,6 +26,7 @@ class _Options(TypedDict, total=False):
     init: str
     inputs: Sequence[str]
     reference: str
+    also: Sequence[str]
     steps: int
     seed: int
     device: str
@@ -46,21 +47,30 @@ def fix(
     *,
     dry_run: bool = False,
     unsafe_fixes: bool | None = None,
+    use: Sequence[str] = (),
     verbose: bool = False,
     **options: Unpack[_Options],
 ) -> Report:
     """`depinplace fix`. With `unsafe_fixes` None, the settings decide."""
-    return pipeline.perform(pipeline.Job(_request(target, options), True, dry_run, unsafe_fixes, verbose))
+    request = _request(target, options)
+    job = pipeline.Job(request, True, dry_run, unsafe_fixes, verbose, use=_strings("use", use))
+    return pipeline.perform(job)
 
 
 def _request(target: str | os.PathLike[str] | None, options: _Options) -> Request:
     given: dict[str, Any] = dict(options)
-    for name in ("command", "inputs"):
-        if isinstance(given.get(name), str):
-            raise TypeError(f"{name} takes a list of strings, not one string")
+    for name in ("command", "inputs", "also"):
         if given.get(name) is not None:
-            given[name] = tuple(map(os.fspath, given[name]))
-    return Request(path=None if target is None else os.fspath(target), **given)
+            given[name] = _strings(name, given[name])
+    if target is not None:
+        given["path"] = os.fspath(target)
+    return Request(**given)
+
+
+def _strings(name: str, values: Sequence[str]) -> tuple[str, ...]:
+    if isinstance(values, str):
+        raise TypeError(f"{name} takes a list of strings, not one string")
+    return tuple(map(os.fspath, values))
 
 
 @contextmanager

@@ -71,6 +71,13 @@ InputGradOption = Annotated[
     typer.Option("--input-grad/--no-input-grad", help="Whether float inputs require grad. They do."),
 ]
 TimeoutOption = Annotated[float | None, typer.Option(metavar="SECONDS", help="The limit for each run: 600.")]
+AlsoOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="ARGS", help="Also run the target with these arguments added. May be repeated."),
+]
+UseOption = Annotated[
+    list[str] | None, typer.Option(metavar="RULE", help="Prefer the repair of this rule. May be repeated.")
+]
 VerboseOption = Annotated[
     bool, typer.Option("--verbose", "-v", help="Show the program's output, and why repairs were rejected.")
 ]
@@ -84,6 +91,7 @@ def fix(
     init: InitOption = None,
     inputs: InputOption = None,
     reference: ReferenceOption = None,
+    also: AlsoOption = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", "--diff", help="Write nothing.")] = False,
     unsafe_fixes: Annotated[
         bool | None,
@@ -91,6 +99,8 @@ def fix(
             "--unsafe-fixes/--no-unsafe-fixes", help="Also apply repairs that change the mathematics."
         ),
     ] = None,
+    use: UseOption = None,
+    interactive: Annotated[bool, typer.Option("--interactive", help="Choose each repair yourself.")] = False,
     output_format: FormatOption = Format.text,
     steps: StepsOption = None,
     seed: SeedOption = None,
@@ -101,7 +111,10 @@ def fix(
     verbose: VerboseOption = False,
 ) -> None:
     """Diagnose, repair, verify, write, and show the diff."""
-    _finish(pipeline.Job(_request(context), True, dry_run, unsafe_fixes, verbose), output_format)
+    job = pipeline.Job(
+        _request(context), True, dry_run, unsafe_fixes, verbose, use=tuple(use or ()), interactive=interactive
+    )
+    _finish(job, output_format)
 
 
 @app.command()
@@ -112,6 +125,7 @@ def check(
     init: InitOption = None,
     inputs: InputOption = None,
     reference: ReferenceOption = None,
+    also: AlsoOption = None,
     output_format: FormatOption = Format.text,
     steps: StepsOption = None,
     seed: SeedOption = None,
@@ -145,10 +159,11 @@ def _options(
 def _request(context: typer.Context) -> Request:
     given, command = context.params, context.obj
     options = {name: given[name] for name in vars(Request()) if name in given}
-    options["inputs"] = tuple(given["inputs"] or ()) or None
+    for repeated in ("inputs", "also"):
+        options[repeated] = tuple(given[repeated] or ()) or None
     path = given["target"]
     if path and command and path.endswith(".py") and not given["entry"]:  # `train.py -- --lr 1`
-        path, command = None, (sys.executable, path, *command)
+        return Request(path=path, arguments=command, **options)
     return Request(path=path, command=command or None, **options)
 
 
@@ -157,7 +172,7 @@ def _finish(job: pipeline.Job, output_format: Format) -> NoReturn:
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.default_int_handler)
     try:
-        with terminal.progress(job.verbose) as say:
+        with terminal.progress(job.verbose, spinner=not job.interactive) as say:
             report = pipeline.perform(job, say)
     except KeyboardInterrupt:
         report = Report(error="Interrupted. Nothing was written.")

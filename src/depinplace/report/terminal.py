@@ -13,9 +13,12 @@ from depinplace.report import github, text, wording
 
 
 @contextmanager
-def progress(verbose: bool) -> Iterator[Callable[[str], None]]:
-    if verbose or not sys.stderr.isatty():
-        yield (lambda message: log(f"{message}\n")) if verbose else (lambda message: None)
+def progress(verbose: bool, spinner: bool = True) -> Iterator[Callable[[str], None]]:
+    if verbose:
+        yield lambda message: log(f"{message}\n")
+        return
+    if not spinner or not sys.stderr.isatty():
+        yield lambda message: None
         return
     from rich.console import Console
     from rich.text import Text

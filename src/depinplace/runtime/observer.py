@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -18,6 +18,7 @@ from depinplace.runtime.autograd import events, internals
 from depinplace.runtime.autograd.events import Pass
 from depinplace.runtime.control import devices, seeding
 from depinplace.runtime.control.stopper import Stopper
+from depinplace.runtime.participant import Participant
 from depinplace.runtime.python.patches import wrapped
 from depinplace.runtime.python.sites import error_is_expected
 from depinplace.runtime.reference.comparer import Comparer
@@ -25,19 +26,16 @@ from depinplace.runtime.reference.ledger import Ledger, Reference
 from depinplace.runtime.reference.recorder import Recorder
 from depinplace.runtime.tracing.assembly import Tracing
 
-if TYPE_CHECKING:
-    from depinplace.runtime.session import Session
-
 IN_PLACE_ERROR = "has been modified by an inplace operation"
 
 
 class Observer:
-    def __init__(self, session: Session) -> None:
-        self._session, self._plan, self._outcome = session, session.plan, session.outcome
-        plan = session.plan
-        self.tracing = Tracing(session.sites, session.outcome, True, session.publish) if plan.trace else None
+    def __init__(self, process: Participant) -> None:
+        self._process, self._plan, self._outcome = process, process.plan, process.outcome
+        plan = process.plan
+        self.tracing = Tracing(process.sites, process.outcome, True, process.publish) if plan.trace else None
         records = plan.record or bool(plan.replay and plan.replay.comparison)
-        self.recorder = Recorder(plan, session.sites, self._open_ledger) if records else None
+        self.recorder = Recorder(plan, process.sites, self._open_ledger) if records else None
         self.stop: Callable[[], None] = self._stop_process
         self._stops: list[Any] | None = None
 
@@ -54,7 +52,7 @@ class Observer:
             enter(self.recorder.recording())
         limit = not isinstance(plan.program, Entry | Guess)
         stopper = Stopper(
-            plan, self._session.sites, self._outcome, lambda: self.stop(), self._chosen_stops, limit
+            plan, self._process.sites, self._outcome, lambda: self.stop(), self._chosen_stops, limit
         )
         enter(stopper.counting())
         return stack
@@ -70,8 +68,8 @@ class Observer:
     def _backward(self, this: Pass) -> Iterator[None]:
         outcome = self._outcome
         if not outcome.process.label:
-            self._session.label()
-            self._session.publish()  # so that a process that dies later is missed
+            self._process.label()
+            self._process.publish()  # so that a process that dies later is missed
         if outcome.process.rank is None and _world_size() > 1:
             outcome.process.rank = torch.distributed.get_rank()
         try:
@@ -79,11 +77,11 @@ class Observer:
         except RuntimeError as error:
             if IN_PLACE_ERROR in str(error) and not error_is_expected(this.frame):
                 outcome.trace.raised = str(error).partition(" Hint:")[0]
-                outcome.trace.raised_at = next(iter(self._session.sites.current().sites), None)
+                outcome.trace.raised_at = next(iter(self._process.sites.current().sites), None)
             raise
 
     def _open_ledger(self) -> Ledger:
-        self._session.label()
+        self._process.label()
         if self._plan.record:
             return Reference(self._outcome, self._plan)
         assert self._plan.replay
@@ -92,19 +90,19 @@ class Observer:
     def _on_mismatch(self) -> None:
         if self._outcome.extent.backwards and not self._outcome.process.finished:
             self.recorder, self._outcome.values.left_early = None, True
-            self._session.leave(1)
+            self._process.leave(1)
 
     def _chosen_stops(self) -> list[Any]:
         if self._stops is None:
             assert self._plan.replay
-            path = Path(self._plan.replay.folder, f"{self._session.label()}.stops")
+            path = Path(self._plan.replay.folder, f"{self._process.label()}.stops")
             self._stops = run_folder.load(path) if path.exists() else []
         return self._stops
 
     def _stop_process(self) -> None:
         if os.environ.get("PYTEST_CURRENT_TEST") and "pytest" in sys.modules:
             sys.modules["pytest"].skip("depinplace stopped a long training loop")
-        self._session.leave_with_peers(int(os.environ.get("LOCAL_WORLD_SIZE") or _world_size()))
+        self._process.leave_with_peers(int(os.environ.get("LOCAL_WORLD_SIZE") or _world_size()))
 
     def forked(self) -> None:
         self._stops = None
@@ -123,7 +121,7 @@ class Observer:
             self.recorder.close()
         if self._outcome.extent.stops and not self._plan.replay:
             run_folder.store(
-                self._outcome.extent.stops, Path(self._plan.folder, f"{self._session.label()}.stops")
+                self._outcome.extent.stops, Path(self._plan.folder, f"{self._process.label()}.stops")
             )
 
 

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import atexit
 import functools
-import hashlib
-import itertools
-import multiprocessing
 import os
 import re
 import subprocess
@@ -15,7 +12,7 @@ import threading
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from depinplace.protocol import folder as run_folder
 from depinplace.protocol.control import Extent
@@ -25,9 +22,9 @@ from depinplace.runtime.overlay import library_files, loading
 from depinplace.runtime.overlay.files import Files
 from depinplace.runtime.overlay.redirects import Redirects
 from depinplace.runtime.overlay.shadow import Shadow
+from depinplace.runtime.participant import Participant
 from depinplace.runtime.python import sites
 from depinplace.runtime.python.patches import after_import, wrapped
-from depinplace.runtime.python.sites import Sites
 
 if TYPE_CHECKING:
     from depinplace.runtime.observer import Observer
@@ -36,18 +33,13 @@ if TYPE_CHECKING:
 _LEAVES_NO_FILES = re.compile(
     r"python.*|uname|file|lscpu|ldconfig|nvidia-smi|git|objdump|ld|nvcc|ptxas|(gc|c)c|[gc]\+\+"
 )
-_PEER_WAIT = 10.0
 
 
-class Session:
+class Session(Participant):
     def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.sites = Sites(plan.roots, plan.libraries)
-        self.outcome = Outcome()
+        super().__init__(plan)
         self.observer: Observer | None = None
         self._stack = ExitStack()  # never closed: the patches last as long as the process
-        self._lock = threading.RLock()
-        self._command = " ".join(sys.argv)
 
     def start(self) -> None:
         enter = self._stack.enter_context
@@ -110,56 +102,13 @@ class Session:
         if self.observer:
             self.observer.forked()
 
-    def label(self) -> str:
-        """Claims a name that the matching process of another run will claim too."""
-        with self._lock:
-            if not self.outcome.process.label:
-                child = multiprocessing.current_process()._identity
-                self.outcome.process.is_child = bool(child)
-                who = f"{'' if child else self._command}|{os.environ.get('RANK')}|{child}"
-                who += os.environ.get("PYTEST_XDIST_WORKER", "")
-                stem = hashlib.sha256(os.fsencode(who.replace(self.plan.folder, ""))).hexdigest()[:12]
-                for number in itertools.count():
-                    with suppress(FileExistsError):
-                        Path(self.plan.folder, f"{stem}-{number}.claim").touch(exist_ok=False)
-                        self.outcome.process.label = f"{stem}-{number}"
-                        break
-            return self.outcome.process.label
+    def _fill_in(self) -> None:
+        if self.observer:
+            self.observer.fill_in()
 
-    def publish(self) -> None:
-        """Also called while the program runs, so that a process that is killed has told what it found."""
-        with self._lock:
-            if self.observer:
-                self.observer.fill_in()
-            run_folder.store(self.outcome, Path(self.plan.folder, f"{os.getpid()}.outcome"))
-
-    def finish(self) -> None:
-        with self._lock:
-            if not self.outcome.process.finished:
-                self.outcome.process.finished = True
-                if self.observer:
-                    self.observer.close()
-                self.publish()
-
-    def fail(self, message: str) -> NoReturn:
-        self.outcome.process.error = message
-        self.leave(2)
-
-    def leave(self, status: int) -> NoReturn:
-        self.finish()
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(OSError, ValueError, AttributeError):
-                stream.flush()
-        os._exit(status)
-
-    def leave_with_peers(self, peers: int) -> NoReturn:
-        """A rank that left at once could cut off the last message to a slower one."""
-        self.finish()
-        Path(self.plan.folder, f"{os.getpid()}.stopped").touch()
-        deadline = time.monotonic() + _PEER_WAIT
-        while len(list(Path(self.plan.folder).glob("*.stopped"))) < peers and time.monotonic() < deadline:
-            time.sleep(0.02)
-        self.leave(0)
+    def _close(self) -> None:
+        if self.observer:
+            self.observer.close()
 
     def _exit(self, original: Any, status: int) -> None:
         """multiprocessing's children end here, and run no exit handlers."""

@@ -40,7 +40,7 @@ _TOP_KEYS = {
 }
 _TARGET_KEYS = {
     **dict.fromkeys(("path", "entry", "init", "reference", "device"), _Type("a string", (str,))),
-    **dict.fromkeys(("command", "input"), _Type("a string or a list of strings", (str,), str)),
+    **dict.fromkeys(("command", "input", "also"), _Type("a string or a list of strings", (str,), str)),
     **dict.fromkeys(("steps", "seed"), _Type("an integer", (int,))),
     **dict.fromkeys(("eval", "no-input-grad"), _SWITCH),
     "timeout": _Type("a number", (int, float)),
@@ -108,7 +108,15 @@ def _request(table: dict[str, Any], where: str) -> Request:
         except ValueError as error:
             raise CannotCheck(f"'command' in {where}: {error}.") from None
     if (inputs := options.pop("input", None)) is not None:
-        options["inputs"] = (inputs,) if isinstance(inputs, str) else tuple(inputs)
+        options["inputs"] = _strings(inputs)
+    if (also := options.get("also")) is not None:
+        options["also"] = _strings(also)
     if "no-input-grad" in options:
         options["input_grad"] = not options.pop("no-input-grad")
     return Request(**options)
+
+
+def _strings(value: str | list[str]) -> tuple[str, ...]:
+    if isinstance(value, str):
+        return (value,)
+    return tuple(value)

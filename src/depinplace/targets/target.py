@@ -7,7 +7,8 @@ import importlib.util
 import os
 import shlex
 import shutil
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from depinplace.protocol.errors import CannotCheck
@@ -36,6 +37,9 @@ class Request:
     eval: bool | None = None
     input_grad: bool | None = None
     timeout: float | None = None
+    also: tuple[str, ...] | None = None
+    arguments: tuple[str, ...] | None = None  # of a script
+    variant: str | None = None  # the `--also` that changed an entry's flags
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,13 @@ def entry_of(request: Request, name: str) -> Entry:
 
 def resolve(request: Request, folder: str, documents: Documents) -> Target:
     _check_options(request)
+    name = name_of(request, folder)
+    if request.arguments:
+        if not Path(folder, request.path or "").is_file():
+            raise CannotCheck(f"No such file: {request.path}")
+        request = replace(
+            request, path=None, command=(sys.executable, request.path or "", *request.arguments)
+        )
     roots = [_project_root(Path(folder))]
     program: Program
     tree = ast.Module([], [])
@@ -89,7 +100,7 @@ def resolve(request: Request, folder: str, documents: Documents) -> Target:
     plan = Plan(program, tuple(dict.fromkeys(roots)), request.seed or 0, request.steps, request.device)
     beside = os.path.dirname(os.path.join(folder, request.path or ""))
     return Target(
-        name_of(request, folder),
+        name,
         plan,
         folder,
         request,
@@ -106,7 +117,13 @@ def name_of(request: Request, folder: str) -> str:
         return shlex.join(request.command)
     file = os.path.join(folder, request.path or "")
     name = display(os.path.abspath(file)) if os.path.exists(file) else request.path or ""
-    return f"{name} --entry {request.entry}" if request.entry else name
+    if request.arguments:
+        return f"{name} -- {shlex.join(request.arguments)}"
+    if request.variant:
+        return f"{name} --entry {request.entry} ({request.variant})"
+    if request.entry:
+        return f"{name} --entry {request.entry}"
+    return name
 
 
 def _check_options(request: Request) -> None:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import ast
 import os
-import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.machinery import SourceFileLoader
@@ -14,6 +12,7 @@ from typing import Any
 
 from depinplace.runtime.autograd import events
 from depinplace.runtime.autograd.events import Pass
+from depinplace.runtime.python import line_events
 from depinplace.runtime.python.patches import wrapped
 from depinplace.runtime.python.sites import Sites, syntax_of
 from depinplace_codemods.facts.places import Line
@@ -86,38 +85,31 @@ class LineWatcher:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        previous = sys.gettrace()
-        if self._passes < _PASSES:
-            self.resume()
-        try:
+        with line_events.restored():
+            if self._passes < _PASSES:
+                self.resume()
             with wrapped(SourceFileLoader, "exec_module", self._import), events.on_backward(self._count):
                 yield
-        finally:
-            sys.settrace(previous)
-            threading.settrace(None)
 
     def resume(self) -> None:
         self._passes = 0
-        threading.settrace(self._on_call)
-        sys.settrace(self._on_call)
+        line_events.start(self._on_call)
 
     def _count(self, this: Pass) -> AbstractContextManager[None]:
         """A trace function slows all Python code. After the first passes, only writes show that a line ran."""
         self._passes += 1
-        in_use = self._poll or "PYTEST_CURRENT_TEST" in os.environ or sys.gettrace() != self._on_call
+        in_use = self._poll or "PYTEST_CURRENT_TEST" in os.environ
         if self._passes >= _PASSES and not in_use:
-            sys.settrace(None)
+            line_events.pause(self._on_call)
         return nullcontext()
 
     def _import(self, execute: Any, loader: SourceFileLoader, module: Any) -> None:
         """Importing a library makes millions of calls, and none of interest."""
-        previous = sys.gettrace()
-        if previous in (None, self._on_call):
-            sys.settrace(self._on_call if self._sites.units[loader.path] else None)
-        try:
+        on_call = line_events.current()
+        if on_call in (None, self._on_call):
+            on_call = self._on_call if self._sites.units[loader.path] else None
+        with line_events.tracing(on_call):
             execute(loader, module)
-        finally:
-            sys.settrace(previous)
 
     def poll(self, callback: Callable[[FrameType], None]) -> None:
         """From now on, calls back before each of the user's lines."""

@@ -24,6 +24,7 @@ from depinplace.protocol.run import Outcome, Plan
 from depinplace.runtime.autograd import events
 from depinplace.runtime.autograd.events import Pass
 from depinplace.runtime.overlay.origins import original_lines
+from depinplace.runtime.python import line_events
 from depinplace.runtime.python.sites import Sites, enclosing_statements, is_machinery, outward, syntax_of
 from depinplace_codemods.facts.places import Line
 
@@ -154,10 +155,7 @@ class Stopper:
                 return None
             return on_line
 
-        frame.f_trace = on_line
-        # A frame's trace function is called only while the thread has one. The line watcher leaves this be.
-        watcher = sys.gettrace()
-        sys.settrace(lambda frame, event, arg: watcher and watcher(frame, event, arg))
+        line_events.follow(frame, on_line)
 
 
 @functools.lru_cache(maxsize=64)
