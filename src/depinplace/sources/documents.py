@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from depinplace.protocol.errors import CannotCheck
+from depinplace.protocol.notebooks import code_cells
 from depinplace.protocol.programs import is_notebook
 from depinplace.sources import notebook_json
 from depinplace_codemods.facts.places import Unit
@@ -51,14 +52,21 @@ class Document:
             raise CannotCheck(
                 f"Cannot decode {display(path)}: {error}. Save it as UTF-8, or name its encoding in a coding line."
             ) from None
-        self.units = self._read_cells() if self._is_notebook else {Unit(path): self.text}
+        self.units = {Unit(path): self.text}
+        if self._is_notebook:
+            self.units = self._read_cells()
 
     def _read_cells(self) -> dict[Unit, str]:
         try:
-            return {Unit(self.path, n): source for n, source in notebook_json.code_cells(self.text)}
-        except (ValueError, KeyError, TypeError) as error:
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-            raise CannotCheck(f"{display(self.path)} is not a notebook in format 4: {cause}.") from None
+            return {Unit(self.path, cell.number): cell.source for cell in code_cells(self.text)}
+        except KeyError as error:
+            cause = f"it lacks {error}"
+        except (ValueError, TypeError, RecursionError) as error:
+            cause = str(error)
+        raise CannotCheck(
+            f"{display(self.path)} is not a notebook in format 3 or 4: {cause}. "
+            "If it is an older one, open it in Jupyter and save it."
+        )
 
     def syntax(self) -> ast.Module:
         """Parses a Python file, so that a bad one is refused before anything runs."""
@@ -85,10 +93,9 @@ class Document:
             return notebook_json.replace_sources(self.text, cells).encode(self.encoding)
         # Some encodings have two byte sequences for one character, so untouched lines keep their own bytes.
         encoding = self.encoding.removesuffix("-sig")
-        mark = self.data[:3] if encoding != self.encoding else b""
-        stored = dict(
-            zip(split_lines(self.text), self.data[len(mark) :].splitlines(keepends=True), strict=False)
-        )
+        mark = "".encode(self.encoding)  # the byte order mark, if there is one
+        old_bytes = self.data[len(mark) :].splitlines(keepends=True)
+        stored = dict(zip(split_lines(self.text), old_bytes, strict=False))
         lines = split_lines(texts[Unit(self.path)])
         return mark + b"".join(stored.get(line) or line.encode(encoding) for line in lines)
 
@@ -115,7 +122,7 @@ class Documents(dict[str, Document]):
         return notebook_json.file_line(self[cell.path].text, cell.cell or 1, line)
 
     def edited(self, texts: Mapping[Unit, str]) -> dict[str, bytes]:
-        paths = dict.fromkeys(unit.path for unit in texts)
-        return {
-            path: self[path].with_units({u: t for u, t in texts.items() if u.path == path}) for path in paths
-        }
+        by_path: dict[str, dict[Unit, str]] = {}
+        for unit, text in texts.items():
+            by_path.setdefault(unit.path, {})[unit] = text
+        return {path: self[path].with_units(units) for path, units in by_path.items()}

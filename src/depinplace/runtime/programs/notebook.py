@@ -5,18 +5,23 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-import nbformat
 from IPython.core.error import UsageError
-from IPython.core.interactiveshell import InteractiveShell
-from traitlets.config import Config
 
 from depinplace.protocol.errors import CannotCheck
+from depinplace.protocol.notebooks import Cell, code_cells
 from depinplace.protocol.programs import is_notebook
+from depinplace.runtime.programs.jupyter.failures import Failures
+from depinplace.runtime.programs.jupyter.hosted import HostedModules
+from depinplace.runtime.programs.jupyter.installers import Installers
+from depinplace.runtime.programs.jupyter.shell import Shell
+from depinplace.runtime.programs.jupyter.skips import Skips
+from depinplace.runtime.python.patches import wrapped
 from depinplace.runtime.python.sites import cell_filename
 from depinplace_codemods.facts.places import Unit
 
@@ -24,68 +29,83 @@ if TYPE_CHECKING:
     from depinplace.runtime.session import Session
 
 # These cell magics would compile their body under a name of their own. It runs once, as it stands.
-_TRANSPARENT = re.compile(r"\A\s*?%%(time|timeit|capture|prun)\b.*")
+_TRANSPARENT = re.compile(r"\A(\s*?%%(time|timeit|capture|prun)\b.*)+")
+_CONTINUED_MAGIC = re.compile(r"^[ \t]*[!%][A-Za-z{](.*\\\r?\n)+.*", re.MULTILINE)
 
 
 class _CellStopped(BaseException):
     """Ends a cell's long training loop. The later cells still run."""
 
 
-class _Shell(InteractiveShell):  # type: ignore[misc]
-    def enable_gui(self, gui: Any = None) -> None:
-        """There is no screen, so no event loop to join."""
+class _Cells:
+    """Runs notebooks. It is also a finder and loader for those that are imported."""
 
-    def enable_matplotlib(self, gui: Any = None) -> tuple[Any, str]:
-        return None, "agg"
+    def __init__(self, session: Session, shell: Shell, skips: Skips) -> None:
+        self._session, self._shell, self._skips = session, shell, skips
+        self._failures = Failures(session.plan, skips)
+        self._sources: list[str] = []
 
-    def showtraceback(self, *args: Any, **kwargs: Any) -> None:
-        """The error is raised again once the cell has ended."""
+    def run(self, path: str) -> None:
+        for unit, cell in self._read(path):
+            if "skip-execution" in cell.tags:
+                self._skips.at(unit, 1, "Skipped the cell: it is tagged `skip-execution`.")
+                continue
+            self._sources.append(cell.source)
+            is_meant_to_fail = "raises-exception" in cell.tags
+            error = self.raises(unit, cell) if is_meant_to_fail else self._run_cell(unit, cell)
+            if error is None or isinstance(error, _CellStopped):
+                continue
+            if not isinstance(error, Exception) or isinstance(error, CannotCheck):
+                raise error
+            if is_meant_to_fail and not self._session.plan.replay:
+                self._failures.record(unit, error, "The cell fails, as its tag says")
+            elif not self._failures.is_passed_over(unit, error, self._sources, self._has_trained()):
+                if isinstance(error, UsageError):
+                    raise CannotCheck(f"{cell_filename(unit)}: {error}")
+                raise error
 
-    showsyntaxerror = showtraceback
+    def raises(self, unit: Unit, cell: Cell) -> BaseException | None:
+        """Below a frame of this name an in-place error is taken as intended, as inside `pytest.raises`."""
+        return self._run_cell(unit, cell)
 
+    def _run_cell(self, unit: Unit, cell: Cell) -> BaseException | None:
+        observer = self._session.observer
+        if observer:
+            observer.stop = _stop_cell
+            if observer.tracing:
+                observer.tracing.lines.resume()
+        result = self._shell.run_cell(self._prepared(unit, cell), silent=True)
+        error: BaseException | None = result.error_before_exec or result.error_in_exec
+        return error
 
-class _Runner:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        config = Config()
-        config.HistoryManager.enabled = False
-        folder = os.path.join(session.plan.folder, "tmp")
-        self._shell = _Shell.instance(config=config, ipython_dir=folder)
-        self._shell.safe_execfile_ipy = self._run_magic(self._shell.safe_execfile_ipy)
-        # Dropping leading blank lines would shift the line numbers.
-        del self._shell.input_transformer_manager.cleanup_transforms[0]
+    def _has_trained(self) -> bool:
+        if self._session.outcome.extent.backwards:
+            return True
+        return any(Path(self._session.plan.folder).glob("*.claim"))  # a program that a cell started has
 
-    def _cells(self, path: str) -> Iterator[tuple[str, str]]:
+    def _read(self, path: str) -> list[tuple[Unit, Cell]]:
         path = os.path.realpath(path)
         self._session.outcome.process.files.add(path)
         with open(path, encoding="utf-8-sig") as file:
-            cells = nbformat.reads(file.read(), as_version=4).cells
-        for number, cell in enumerate(cells, 1):
-            if cell.cell_type == "code" and cell.source.strip():
-                source = _TRANSPARENT.sub(lambda match: "\n" * match[0].count("\n"), cell.source)
-                source = source.lstrip() if source.lstrip().startswith("%%") else source
-                yield cell_filename(Unit(path, number)), source
+            cells = code_cells(file.read())
+        return [(Unit(path, cell.number), cell) for cell in cells if cell.source.strip()]
 
-    def run(self, path: str) -> None:
-        for name, source in self._cells(path):
-            self._shell.compile.get_code_name = lambda *args, name=name: name
-            if self._session.observer and self._session.observer.tracing:
-                self._session.observer.tracing.lines.resume()
-            result = self._shell.run_cell(source, silent=True)
-            error = result.error_before_exec or result.error_in_exec
-            if isinstance(error, UsageError):
-                raise CannotCheck(f"{name}: {error}")
-            if error is not None and not isinstance(error, _CellStopped):
-                raise error
+    def _prepared(self, unit: Unit, cell: Cell) -> str:
+        """The cell's source, changed so that IPython leaves each line of Python where it is."""
+        source = _TRANSPARENT.sub(lambda match: "\n" * match[0].count("\n"), cell.source)
+        stripped = source.lstrip()
+        if stripped.startswith("%%"):
+            self._shell.turn_to(unit, source.count("\n") - stripped.count("\n"))
+            return stripped
+        self._shell.turn_to(unit, 0)
+        return _CONTINUED_MAGIC.sub(_on_one_line, source)
 
-    def _run_magic(self, original: Any) -> Any:
-        def run_file(path: Any, *args: Any, **kwargs: Any) -> None:
-            if is_notebook(str(path)):
-                self.run(str(path))
-            else:
-                original(path, *args, **kwargs)
-
-        return run_file
+    def run_file(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+        """What `%run` does with a notebook or an .ipy file."""
+        if is_notebook(str(path)):
+            self.run(str(path))
+        else:
+            original(path, *args, **kwargs)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
         """Answers before import_ipynb and its kin, whose code tells neither file nor cell."""
@@ -106,12 +126,16 @@ class _Runner:
         vars(module)["get_ipython"] = shell.get_ipython
         outer, shell.user_ns = shell.user_ns, vars(module)
         try:
-            for name, source in self._cells(module.__spec__.origin):
-                shell.compile.get_code_name = lambda *args, name=name: name
-                code = shell.transform_cell(source)
+            for unit, cell in self._read(module.__spec__.origin):
+                code = shell.transform_cell(self._prepared(unit, cell))
                 exec(compile(code, shell.compile.cache(code), "exec", dont_inherit=True), vars(module))
         finally:
             shell.user_ns = outer
+
+
+def _on_one_line(magic: re.Match[str]) -> str:
+    joined, breaks = re.subn(r"\\\r?\n", " ", magic[0])
+    return joined + "\n" * breaks
 
 
 def _stop_cell() -> None:
@@ -119,12 +143,15 @@ def _stop_cell() -> None:
 
 
 def run(session: Session, path: str) -> None:
+    skips = Skips(session.sites, session.outcome.notes)
     path = os.path.abspath(path)
     os.chdir(os.path.dirname(path))  # as Jupyter does
     sys.path.insert(0, os.getcwd())
     sys.argv = [""]
-    runner = _Runner(session)
-    sys.meta_path.append(runner)
-    if session.observer:
-        session.observer.stop = _stop_cell
-    runner.run(path)
+    installers = Installers(skips)
+    shell = Shell.start(os.path.join(session.plan.folder, "tmp"), session.sites, skips, installers)
+    cells = _Cells(session, shell, skips)
+    sys.meta_path.insert(0, HostedModules(session.sites, skips))
+    sys.meta_path.append(cells)
+    with installers.refused(), wrapped(shell, "safe_execfile_ipy", cells.run_file):
+        cells.run(path)

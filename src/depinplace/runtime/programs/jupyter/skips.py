@@ -1,0 +1,34 @@
+"""Tells the report of each line of a notebook that did not run."""
+
+from __future__ import annotations
+
+import os
+import textwrap
+from pathlib import Path
+
+from depinplace.runtime.python.sites import Sites
+from depinplace_codemods.facts.places import Unit
+
+
+class Skips:
+    def __init__(self, sites: Sites, notes: list[str]) -> None:
+        self._sites, self._notes = sites, notes
+        self._start = os.path.realpath(os.getcwd())
+
+    def here(self, text: str, reason: str) -> None:
+        """`text` is part of the user's line that is running."""
+        shown = textwrap.shorten(text, 100, placeholder=" ...")
+        note = f"Skipped `{shown}`: {reason}."
+        if frames := self._sites.frames():
+            site = self._sites.site(frames[0])
+            self.at(site.unit, site.line, note)
+        elif note not in self._notes:
+            self._notes.append(note)
+
+    def at(self, unit: Unit, line: int, sentence: str) -> None:
+        place = Path(os.path.relpath(unit.path, self._start)).as_posix()
+        if unit.cell is not None:
+            place += f":cell {unit.cell}"
+        note = f"{place}:{line}: {sentence}"
+        if note not in self._notes:
+            self._notes.append(note)
