@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import re
 import sys
@@ -114,7 +115,7 @@ class _Cells:
             for candidate in (stem, stem.replace("_", " ")):
                 if os.path.isfile(file := os.path.join(folder, f"{candidate}.ipynb")):
                     return ModuleSpec(name, self, origin=file)  # type: ignore[arg-type]
-        return None
+        return _written_module(name, path or sys.path)
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
@@ -131,6 +132,20 @@ class _Cells:
                 exec(compile(code, shell.compile.cache(code), "exec", dont_inherit=True), vars(module))
         finally:
             shell.user_ns = outer
+
+
+def _written_module(name: str, folders: Sequence[str]) -> ModuleSpec | None:
+    """Where the run's files lie in a view made in Python, the import system's own finder misses new ones."""
+    for folder in folders:
+        base = os.path.abspath(os.path.join(folder, name.rpartition(".")[2]))
+        for file in (os.path.join(base, "__init__.py"), f"{base}.py"):
+            if os.path.isfile(file):
+                return importlib.util.spec_from_file_location(name, file)
+        if os.path.isdir(base):
+            package = ModuleSpec(name, None, is_package=True)
+            package.submodule_search_locations = [base]
+            return package
+    return None
 
 
 def _on_one_line(magic: re.Match[str]) -> str:
