@@ -33,6 +33,8 @@ class _Options(TypedDict, total=False):
     eval: bool
     input_grad: bool
     timeout: float
+    python: str | os.PathLike[str]
+    sandbox: bool
 
 
 def check(
@@ -62,6 +64,8 @@ def _request(target: str | os.PathLike[str] | None, options: _Options) -> Reques
     for name in ("command", "inputs", "also"):
         if given.get(name) is not None:
             given[name] = _strings(name, given[name])
+    if given.get("python") is not None:
+        given["python"] = os.fspath(given["python"])
     if target is not None:
         given["path"] = os.fspath(target)
     return Request(**given)

@@ -13,6 +13,7 @@ import typer
 from depinplace import pipeline
 from depinplace.report import github, json_format, terminal
 from depinplace.report.public import Report
+from depinplace.sources import writing
 from depinplace.targets.target import Request
 
 app = typer.Typer(
@@ -75,6 +76,13 @@ AlsoOption = Annotated[
     list[str] | None,
     typer.Option(metavar="ARGS", help="Also run the target with these arguments added. May be repeated."),
 ]
+PythonOption = Annotated[
+    str | None, typer.Option(metavar="PATH", help="The Python, or the environment, that runs the target.")
+]
+SandboxOption = Annotated[
+    bool | None,
+    typer.Option("--sandbox/--no-sandbox", help="Whether runs are kept from the real files. They are."),
+]
 UseOption = Annotated[
     list[str] | None, typer.Option(metavar="RULE", help="Prefer the repair of this rule. May be repeated.")
 ]
@@ -108,6 +116,8 @@ def fix(
     eval: EvalOption = None,
     input_grad: InputGradOption = None,
     timeout: TimeoutOption = None,
+    python: PythonOption = None,
+    sandbox: SandboxOption = None,
     verbose: VerboseOption = False,
 ) -> None:
     """Diagnose, repair, verify, write, and show the diff."""
@@ -133,6 +143,8 @@ def check(
     eval: EvalOption = None,
     input_grad: InputGradOption = None,
     timeout: TimeoutOption = None,
+    python: PythonOption = None,
+    sandbox: SandboxOption = None,
     verbose: VerboseOption = False,
 ) -> None:
     """Diagnose only. Writes nothing."""
@@ -167,10 +179,16 @@ def _request(context: typer.Context) -> Request:
     return Request(path=path, command=command or None, **options)
 
 
+def _interrupt(number: int, frame: object) -> None:
+    """Once files are written, only the report is left, and it has to say so."""
+    if not writing.has_written.is_set():
+        raise KeyboardInterrupt
+
+
 def _finish(job: pipeline.Job, output_format: Format) -> NoReturn:
-    for name in ("SIGTERM", "SIGHUP"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.default_int_handler)
+    for number in writing.SIGNALS:
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _interrupt)
     try:
         with terminal.progress(job.verbose, spinner=not job.interactive) as say:
             report = pipeline.perform(job, say)

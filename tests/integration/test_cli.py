@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import time
 import psutil
 import pytest
 
-from programs import TRAIN
+from programs import FIXTURES, TRAIN
 
 
 def test_dry_run_prints_a_diff_for_git_and_explains_on_stderr(block):
@@ -89,17 +90,6 @@ def test_a_crash_is_shown_as_the_users_own_with_the_faults_before_it(project):
     assert "\x1b" not in str(report)
 
 
-HANGS = """
-import os, subprocess, sys, time
-torch.save(1, "checkpoint.pt")
-open("new.log", "w").close()
-child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(60)"], start_new_session=True)
-time.sleep(0.5)
-print("ready", os.getpid(), child.pid, flush=True)
-time.sleep(60)
-"""
-
-
 def hear_ctrl_c():
     """A test run in the background inherits an ignored SIGINT."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -115,10 +105,10 @@ def is_gone(pid):
 @pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 @pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
 def test_an_interruption_keeps_the_checkpoint_and_leaves_no_process(project, tmp_path, name):
-    project.write("train.py", HANGS)
+    shutil.copytree(FIXTURES / "files", project.root, dirs_exist_ok=True)
     project.write("checkpoint.pt", b"three weeks of training")
     before = project.tree()
-    command = [sys.executable, "-m", "depinplace", "fix", "train.py", "--verbose"]
+    command = [sys.executable, "-m", "depinplace", "fix", "hangs.py", "--verbose"]
     with subprocess.Popen(
         command,
         stderr=subprocess.PIPE,
@@ -133,12 +123,16 @@ def test_an_interruption_keeps_the_checkpoint_and_leaves_no_process(project, tmp
         tool.send_signal(getattr(signal, name))
         said = tool.stderr.read()
     if name == "SIGINT":
-        assert (tool.returncode, said.strip()) == (2, "Interrupted. Nothing was written.")
+        assert tool.returncode == 2 and "Interrupted" in said
+        assert "faulty.py:7:5  overwritten-saved-tensor" in said
     for _ in range(300):
         if not all(map(is_gone, pids)):
             time.sleep(0.1)
     assert all(map(is_gone, pids))
     assert project.tree() == before
+    assert bool(list(tmp_path.glob("depinplace-*"))) == (name == "SIGKILL")
+    project.cli("check", "missing.py", env=os.environ | {"TMPDIR": str(tmp_path)})
+    assert not list(tmp_path.glob("depinplace-*"))
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")

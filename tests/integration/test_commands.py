@@ -33,7 +33,6 @@ def test_a_shell_script_that_sets_pythonpath_and_keeps_a_sitecustomize(project):
     report = project.fix(command=("sh", "run.sh"))
     assert_repaired(project, report, "pkg/train.py")
     assert project.tree() == before | {"pkg/train.py": project.read("pkg/train.py").encode()}
-    assert "logs appeared" in str(report)
 
 
 @pytest.mark.parametrize("method", ["thread", "fork", "spawn"])

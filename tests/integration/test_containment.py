@@ -1,91 +1,158 @@
-"""A run sees its own writes. The user's files never do."""
+"""A run sees its own writes, the user's files never do, and no process is left. At each level of the sandbox."""
+
+import os
+import shutil
+import socket
+import tempfile
+import zipfile
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 
-from programs import TRAIN
+from depinplace import pipeline
+from depinplace.protocol.sandbox import Sandbox
+from depinplace.targets import sandboxes
+from depinplace.targets.servers import Servers
+from depinplace.targets.target import Request
+from programs import FIXTURES
 
-USES_FILES = {
-    "open": """
-        assert open("old.txt").read() == "old"
-        open("old.txt", "a").write("er")
-        assert open("old.txt").read() == "older" and os.path.getsize("old.txt") == 5
-        with open("new.txt", "x") as file:
-            file.write("new")
-        assert sorted(glob.glob("*.txt")) == ["new.txt", "old.txt"]
-        os.close(os.open("data/a.bin", os.O_WRONLY | os.O_TRUNC))
-        io.FileIO("old.txt", "w").close()
-    """,
-    "folders": """
-        os.mkdir("runs")
-        Path("runs/1").mkdir()
-        Path("runs/1/log").write_text("x")
-        assert [str(p) for p in Path("runs").rglob("log")] == ["runs/1/log"]
-        os.chdir("runs")
-        assert os.getcwd().endswith("project/runs") and open("../old.txt").read() == "old"
-        open("inside", "w").close()
-        os.chdir("..")
-        shutil.rmtree("data")
-        assert not os.path.exists("data/a.bin") and "data" not in os.listdir()
-        os.makedirs("data")
-        assert os.listdir("data") == []
-    """,
-    "renames and links": """
-        os.rename("data", "backup")
-        assert open("backup/a.bin").read() == "a" and not os.path.exists("data")
-        with tempfile.NamedTemporaryFile("w", dir=".", delete=False) as file:
-            file.write("atomic")
-        os.replace(file.name, "old.txt")
-        shutil.copy("old.txt", "copy.txt")
-        os.symlink("copy.txt", "latest")
-        assert open("latest").read() == "atomic"
-        os.remove("old.txt")
-        shutil.move(tempfile.mkstemp()[1], "old.txt")
-        os.chmod("checkpoint.pt", 0)
-    """,
-    "through a link": 'open("link.txt", "w").write("x")\nassert open("old.txt").read() == "x"',
-    "torch.save": """
-        assert open("checkpoint.pt", "rb").read() == b"precious"
-        torch.save(model.state_dict(), "checkpoint.pt")
-        torch.save(obj=1, f=Path("é.pt"))
-        assert torch.load("checkpoint.pt", mmap=True).keys() == {"weight", "bias"}
-        if hasattr(torch.jit, "script"):
-            torch.jit.save(torch.jit.script(model), "old.txt")
-    """,
-    "safetensors": """
-        from safetensors.torch import load_file, save_file
-        save_file(model.state_dict(), "checkpoint.pt")
-        assert load_file("checkpoint.pt").keys() == {"weight", "bias"}
-    """,
-    "numpy, logging, archives and sqlite": """
-        import bz2, logging, numpy, sqlite3, tarfile
-        numpy.ones(3).tofile("old.txt")
-        numpy.savez("data/arrays", a=numpy.ones(2))
-        logging.FileHandler("old.txt").emit(logging.makeLogRecord({}))
-        bz2.open("checkpoint.pt", "w").close()
-        tarfile.open("all.tar", "w").close()
-        sqlite3.connect("runs.db").execute("create table t (x)")
-    """,
-    "outside the project": 'assert open("../outside.txt").read() == "out"\nopen("../outside.txt", "w").close()',
-}
-IMPORTS = "import glob, io, os, shutil, tempfile\nfrom pathlib import Path\n"
+LEVELS = ["overlay", "landlock", "python"]
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="the programs use a POSIX shell")
 
 
 @pytest.fixture
 def furnished(project):
+    shutil.copytree(FIXTURES / "files", project.root, dirs_exist_ok=True)
     for name, data in {"old.txt": b"old", "data/a.bin": b"a", "checkpoint.pt": b"precious"}.items():
         project.write(name, data)
+    (project.root / "link.txt").symlink_to("old.txt")
     (project.root.parent / "outside.txt").write_text("out")
     return project
 
 
-@pytest.mark.parametrize("name", USES_FILES)
-def test_files_keep_their_bytes_and_every_run_starts_from_them(furnished, name):
-    if name == "through a link":
-        (furnished.root / "link.txt").symlink_to("old.txt")
-    furnished.write("train.py", USES_FILES[name], header=TRAIN + IMPORTS)
-    before = furnished.tree()
-    report = furnished.fix("train.py", dry_run=True)
+@pytest.fixture
+def fix_at(furnished, monkeypatch):
+    def fix(level, script, **options):
+        monkeypatch.setenv("DEPINPLACE_SANDBOX", level)
+        report = furnished.fix(script, dry_run=True, **options)
+        if report.targets[0].sandbox in LEVELS[LEVELS.index(level) + 1 :]:
+            pytest.skip(f"this machine does not offer {level}")
+        return report
+
+    return fix
+
+
+def assert_repairable(report):
     assert (report.exit_code, report.runs) == (1, 2) and report.diff, str(report)
+
+
+@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize(
+    "script", ["open_and_append.py", "folders.py", "renames_and_links.py", "libraries.py"]
+)
+def test_files_keep_their_bytes_and_every_run_starts_from_them(furnished, fix_at, level, script):
+    before = furnished.tree()
+    report = fix_at(level, script)
+    assert_repairable(report)
     assert furnished.tree() == before
     assert (furnished.root.parent / "outside.txt").read_text() == "out"
     assert not list(furnished.root.rglob("__pycache__"))
+    assert (f"Sandbox: {level}" in str(report)) == (level != "overlay")
+
+
+def test_the_overlay_holds_native_code_and_the_shell(furnished, fix_at, monkeypatch, tmp_path):
+    (tmp_path / "scratch/hub").mkdir(parents=True)
+    (tmp_path / "scratch/best.pt").write_text("best")
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "scratch"))
+    fix_at("overlay", "faulty.py")  # skips before the writers could run at a lower level
+    before = furnished.tree()
+    assert_repairable(fix_at("overlay", "native_writers.py"))
+    assert furnished.tree() == before
+    assert [(tmp_path / name).read_text() for name in ("outside.txt", "scratch/best.pt")] == ["out", "best"]
+
+
+def test_downloaded_weights_stay_cached(furnished, monkeypatch, tmp_path):
+    (tmp_path / "torch/hub").mkdir(parents=True)
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+    furnished.write("download.py", "open(torch.hub.get_dir() + '/weights.pth', 'w').close()")
+    furnished.check("download.py")
+    assert os.listdir(tmp_path / "torch/hub") == ["weights.pth"]
+
+
+def test_landlock_refuses_the_shell_and_the_failure_is_ours(furnished, fix_at):
+    before = furnished.tree()
+    report = fix_at("landlock", "backup_then_shell.py")
+    assert (report.exit_code, furnished.tree()) == (2, before)
+    assert "--no-sandbox" in report.targets[0].error and "by itself" not in str(report)
+
+
+def test_without_the_kernel_the_programs_backups_survive(furnished, monkeypatch, tmp_path):
+    monkeypatch.setenv("DEPINPLACE_SANDBOX", "python")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    report = furnished.check("backup_then_shell.py")
+    assert (furnished.read("checkpoint.pt"), furnished.read("previous.pt")) == ("new\n", "precious")
+    (archive,) = tmp_path.glob("depinplace-kept-*/**/data.zip")
+    assert zipfile.ZipFile(archive).read("a.bin") == b"a"
+    assert "previous.pt" in str(report) and "depinplace-kept-" in str(report)
+
+
+def test_no_sandbox_runs_on_the_real_files_and_still_verifies_the_edit(furnished):
+    furnished.write("logs.py", "import faulty\nfaulty.train()\nopen('old.txt', 'a').write('+')")
+    furnished.write("pyproject.toml", b"[tool.depinplace]\nno-sandbox = true\n")
+    source = furnished.read("faulty.py")
+    report = furnished.fix("logs.py", dry_run=True)
+    assert_repairable(report)
+    assert (furnished.read("old.txt"), furnished.read("faulty.py")) == ("old++", source)
+    assert "Sandbox: none" in str(report)
+
+
+def test_a_level_that_fails_gives_way_to_the_next(furnished, monkeypatch):
+    """The overlay cannot be built where its folder is already there."""
+    mkdir = Path.mkdir
+
+    def also_layers(path, *args, **kwargs):
+        mkdir(path, *args, **kwargs)
+        if path.name == "tmp":
+            mkdir(path.parent / "layers", exist_ok=True)
+
+    monkeypatch.setattr(Path, "mkdir", also_layers)
+    report = furnished.fix("folders.py", dry_run=True)
+    assert_repairable(report)
+    assert report.targets[0].sandbox in ("landlock", "python")
+
+
+def test_only_errors_of_the_overlay_are_blamed_on_it():
+    assert "--no-sandbox" in sandboxes.blame(Sandbox.OVERLAY, "OSError: [Errno 30] Read-only file system")
+    assert not sandboxes.blame(Sandbox.OVERLAY, "KeyError: 'mine'")
+
+
+def test_sockets_and_shared_memory_work(furnished, fix_at):
+    with socket.socket(socket.AF_UNIX) as service:
+        link = Path(tempfile.mkdtemp())  # a socket's path has to be short
+        try:
+            service.bind(str(link / "service"))
+            service.listen()
+            (furnished.root / "service").symlink_to(link / "service")
+            assert_repairable(fix_at("overlay", "sockets.py"))
+            with service.accept()[0] as connection:
+                assert connection.recv(5) == b"hello"
+        finally:
+            shutil.rmtree(link)
+
+
+@pytest.mark.parametrize("forks", [True, False])
+def test_no_process_outlives_the_run(furnished, monkeypatch, tmp_path, forks):
+    os.mkfifo(tmp_path / "alive")
+    monkeypatch.setenv("ALIVE", str(tmp_path / "alive"))
+    monkeypatch.setenv("DEPINPLACE_NO_FORK", "" if forks else "1")
+    with open(os.open(tmp_path / "alive", os.O_RDONLY | os.O_NONBLOCK), "rb") as alive:
+        assert furnished.check("orphan.py", sandbox=False).exit_code == 1
+        os.set_blocking(alive.fileno(), True)
+        assert alive.read() == b""  # ends when the last writer has died
+
+
+def test_variables_set_before_torch_is_imported_take_effect(furnished):
+    with closing(Servers()) as own:
+        report = pipeline.perform(pipeline.Job(Request("early_variable.py"), True, dry_run=True), shared=own)
+    assert_repairable(report)

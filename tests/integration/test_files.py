@@ -10,6 +10,7 @@ import pytest
 from depinplace.protocol.errors import CannotCheck
 from depinplace.sources import writing
 from depinplace.sources.documents import Documents
+from programs import FIXTURES
 
 PROGRAM = """\
 import torch
@@ -131,7 +132,7 @@ def two_files(project):
     return lambda: writing.write_all(documents, dict.fromkeys(paths, b"new = 1\n"), began)
 
 
-@pytest.mark.parametrize(("function", "failing_call"), [("fsync", 3), ("replace", 2)])
+@pytest.mark.parametrize(("function", "failing_call"), [("fsync", 4), ("replace", 2)])
 def test_a_full_disk_writes_no_file(project, two_files, monkeypatch, function, failing_call):
     before, original, calls = project.tree(), getattr(os, function), []
 
@@ -145,6 +146,17 @@ def test_a_full_disk_writes_no_file(project, two_files, monkeypatch, function, f
     with pytest.raises(CannotCheck, match=r"b\.py: No space left"):
         two_files()
     assert project.tree() == before
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
+@pytest.mark.parametrize(("name", "left"), [("SIGHUP", b"new = 1\n"), ("SIGKILL", b"old = 1\n")])
+def test_a_signal_between_two_files_leaves_all_edits_or_none(project, two_files, name, left):
+    writer = subprocess.run([sys.executable, FIXTURES / "files/killed_while_writing.py", name])
+    assert writer.returncode < 0
+    assert project.read("a.py") == "new = 1\n"
+    notes = writing.recover()
+    assert project.tree() == {"a.py": left, "b.py": left}
+    assert len(notes) == (name == "SIGKILL")
 
 
 def test_a_file_that_changed_during_the_run_stops_all_writing(project, two_files):

@@ -54,4 +54,5 @@ class Subject:
             backwards=max((outcome.extent.backwards for outcome in outcomes), default=0),
             steps=max((outcome.extent.steps for outcome in outcomes), default=0),
             stopped=any(outcome.extent.stops for outcome in outcomes),
+            sandbox=self.run.plan.sandbox.value if self.run else "",
         )

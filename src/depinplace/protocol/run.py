@@ -8,6 +8,7 @@ from typing import Any
 from depinplace.protocol.control import Extent
 from depinplace.protocol.programs import Program
 from depinplace.protocol.reference import Replay, Values
+from depinplace.protocol.sandbox import Sandbox
 from depinplace.protocol.tracing import Trace, TracePlan
 
 
@@ -28,7 +29,11 @@ class Plan:
     replay: Replay | None = None
 
     folder: str = ""
-    owner: int = 0  # the tool's process id
+    sandbox: Sandbox = Sandbox.NONE
+    owner: int | None = None  # the tool's process id, where no server ends the run when the tool dies
+    preloaded: tuple[
+        str, ...
+    ] = ()  # libraries that may have been imported before the program set its variables
 
 
 @dataclass
@@ -44,7 +49,7 @@ class Process:
     files: set[str] = field(default_factory=set)  # the user's files that were loaded
     ran_tests: bool = False
     used_compile: bool = False
-    started_programs: bool = False
+    early_variables: dict[str, str] = field(default_factory=dict)  # set before `import torch`
 
 
 @dataclass

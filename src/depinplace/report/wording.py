@@ -8,6 +8,17 @@ from collections.abc import Iterator, Sequence
 from depinplace.findings import Results, TargetResult, Verification
 
 _MOST_LISTED = 10
+_LEFT_OPEN = {
+    "landlock": (
+        "Sandbox: landlock. This machine offers no overlay, so writes from native code and shell commands were "
+        "refused. Their changes of modes and dates were real."
+    ),
+    "python": (
+        "Sandbox: python. This machine offers no better one, so only Python's file calls were contained. "
+        "Native code (h5py, OpenCV, LMDB) and shell commands reached the real files."
+    ),
+    "none": "Sandbox: none. The program ran on the real files.",
+}
 
 
 def printable(text: str) -> str:
@@ -54,6 +65,9 @@ def about_verification(found: Verification) -> str:
 def summary(report: Results) -> Iterator[str]:
     """All that follows the findings, apart from the targets."""
     yield from report.notes
+    for level, sentence in _LEFT_OPEN.items():
+        if any(target.sandbox == level for target in report.targets):
+            yield sentence
     if report.never_ran:
         lines = [str(place).rpartition(":")[0] for place in report.never_ran]
         more = f" and {len(lines) - _MOST_LISTED} more" if len(lines) > _MOST_LISTED else ""

@@ -1,12 +1,10 @@
-"""One process's part in a run: contains its files from the start, and watches torch once that is imported."""
+"""One process's part in a run: sets up its view of the files, and watches torch once that is imported."""
 
 from __future__ import annotations
 
 import atexit
-import functools
 import os
 import re
-import subprocess
 import sys
 import threading
 import time
@@ -18,21 +16,16 @@ from depinplace.protocol import folder as run_folder
 from depinplace.protocol.control import Extent
 from depinplace.protocol.errors import CannotCheck
 from depinplace.protocol.run import Outcome, Plan
-from depinplace.runtime.overlay import library_files, loading
-from depinplace.runtime.overlay.files import Files
-from depinplace.runtime.overlay.redirects import Redirects
-from depinplace.runtime.overlay.shadow import Shadow
+from depinplace.protocol.sandbox import Sandbox
+from depinplace.runtime.control import variables
+from depinplace.runtime.overlay import loading, renaming
 from depinplace.runtime.participant import Participant
-from depinplace.runtime.python import sites
 from depinplace.runtime.python.patches import after_import, wrapped
 
 if TYPE_CHECKING:
     from depinplace.runtime.observer import Observer
 
-# Python joins the run. The others are what libraries ask about the machine, and their compilers.
-_LEAVES_NO_FILES = re.compile(
-    r"python.*|uname|file|lscpu|ldconfig|nvidia-smi|git|objdump|ld|nvcc|ptxas|(gc|c)c|[gc]\+\+"
-)
+_OLDEST_TORCH = (2, 3)
 
 
 class Session(Participant):
@@ -43,45 +36,37 @@ class Session(Participant):
 
     def start(self) -> None:
         enter = self._stack.enter_context
-        self._register()
-        unchanged = () if self.plan.libraries else sites.library_folders()
-        redirects = Redirects(Shadow(self.plan.folder, self.plan.roots), unchanged)
-        enter(redirects.stack)
-        Files(redirects).install()
-        library_files.install(redirects)
+        self._set_up_files()
         enter(loading.from_source(self.sites, lambda path: self.outcome.process.files.add(path)))
         enter(after_import("torch", self._watch_torch))
         enter(wrapped(os, "_exit", self._exit))
         atexit.register(self.finish)
-        enter(wrapped(subprocess.Popen, "__init__", self._popen))
-        for name in filter(functools.partial(hasattr, os), ("system", "forkpty")):
-            enter(wrapped(os, name, self._launch))
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forked)
-        threading.Thread(target=self._die_with_owner, name="depinplace", daemon=True).start()
+        if self.plan.owner and os.name == "posix":
+            threading.Thread(
+                target=_die_with, args=(self.plan.owner,), name="depinplace", daemon=True
+            ).start()
 
-    def _register(self) -> None:
-        """torchrun starts its workers in sessions of their own, out of reach of the process group."""
-        Path(self.plan.folder, f"{os.getpid()}.pid").touch()
+    def watch_variables(self) -> None:
+        """In a fork that has imported torch before the program could set them."""
 
-    def _launch(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        self.outcome.process.started_programs = True
-        return original(*args, **kwargs)
+        def start_again(changed: dict[str, str]) -> None:
+            self.outcome.process.early_variables = changed
+            self.leave(0)
 
-    def _popen(self, original: Any, process: Any, args: Any, *rest: Any, **kwargs: Any) -> None:
-        program = args if isinstance(args, str | bytes | os.PathLike) else next(iter(args := list(args)), "")
-        if kwargs.get("shell") or not _LEAVES_NO_FILES.fullmatch(os.path.basename(os.fsdecode(program))):
-            self.outcome.process.started_programs = True
-        original(process, args, *rest, **kwargs)
+        if self.plan.preloaded:
+            variables.before_first_import(self.plan.preloaded, start_again)
 
-    def _die_with_owner(self) -> None:
-        if os.name != "posix":
-            return
-        with suppress(OSError):
-            while True:
-                os.kill(self.plan.owner, 0)
-                time.sleep(0.5)
-        os.killpg(0, 9)
+    def _set_up_files(self) -> None:
+        sandbox = self.plan.sandbox
+        if sandbox in (Sandbox.OVERLAY, Sandbox.LANDLOCK):
+            self._stack.enter_context(renaming.by_copying())
+        has_edits = os.path.exists(os.path.join(self.plan.folder, "files"))
+        if sandbox.needs_python_view or (sandbox is Sandbox.NONE and has_edits):
+            from depinplace.runtime.overlay import view
+
+            self._stack.enter_context(view.installed(self.plan))
 
     def _watch_torch(self, torch: Any) -> None:
         try:
@@ -90,10 +75,8 @@ class Session(Participant):
             observer = Observer(self)
             self._stack.enter_context(observer.watching())
             self.observer = observer
-        except CannotCheck as error:
-            self.fail(str(error))
-        except Exception as error:  # a private interface has changed, which is no fault of the program
-            self.fail(f"depinplace cannot watch torch {torch.__version__}: {error!r}. See docs/limits.md.")
+        except Exception as error:  # a private interface differs, which is no fault of the program
+            self.fail(_unsupported(str(torch.__version__), error))
 
     def _forked(self) -> None:
         self._lock = threading.RLock()
@@ -120,12 +103,30 @@ class Session(Participant):
         original(status)
 
 
+def _unsupported(version: str, error: Exception) -> str:
+    numbers = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    if numbers < _OLDEST_TORCH:
+        oldest = ".".join(map(str, _OLDEST_TORCH))
+        return f"{sys.executable} has torch {version}, and depinplace needs {oldest} or newer."
+    if isinstance(error, CannotCheck):
+        return str(error)
+    return f"depinplace cannot watch torch {version}: {error!r}. See docs/versions.md."
+
+
+def _die_with(owner: int) -> None:
+    with suppress(OSError):
+        while True:
+            os.kill(owner, 0)
+            time.sleep(0.5)
+    os.killpg(0, 9)
+
+
 def join(plan_path: str) -> None:
     """For a Python process that a command, or the program itself, has started."""
     with suppress(FileNotFoundError):  # a process that outlived its run
         plan: Plan = run_folder.load(Path(plan_path))
         session = Session(plan)
-        script = sys.argv[0] if getattr(sys, "argv", None) else ""
+        script = getattr(sys, "argv", [""])[0]
         if os.path.isfile(script) and (unit := session.sites.units[script]):
             session.outcome.process.files.add(unit.path)
             if plan.replay and unit in plan.replay.origins:

@@ -6,29 +6,61 @@ import ast
 import os
 from collections.abc import Sequence
 
-FOR_NOTEBOOKS = ("import IPython.core.interactiveshell, nbformat, torch._dynamo",)
-# Slow to import, and known to start no threads and to open no files for later use.
-_FORK_SAFE = ("torch", "numpy", "torchvision", "timm", "transformers", "lightning", "pytorch_lightning")
+FOR_NOTEBOOKS = ("import IPython.core.interactiveshell, torch._dynamo",)
+# Slow to import, and known to start no threads and to open no files for later use. The server checks that they
+# have left the GPU alone. Of torch, only the parts that are known to do so are listed.
+_PACKAGES = ("numpy", "torchvision", "timm", "transformers", "lightning", "pytorch_lightning")
+_PARTS_OF_TORCH = ("torch.nn", "torch.optim", "torch.autograd", "torch.utils.data", "torch.utils.checkpoint")
+LIBRARIES = ("torch", *_PACKAGES)
+
+# The first optimizer imports Dynamo, which takes as long as torch itself.
+_NEEDS_DYNAMO = {"compile", "checkpoint"}
+_TRAINS = {"optim", "step", "fit", "train"}
 
 
 def preloadable(tree: ast.Module, folders: Sequence[str], is_script: bool) -> tuple[str, ...]:
     """The file's opening imports of big libraries. Nothing has run before them that they could depend on."""
     statements = []
-    for statement in tree.body[bool(ast.get_docstring(tree)) :]:
-        if not isinstance(statement, ast.Import | ast.ImportFrom):
+    body = tree.body[1:] if ast.get_docstring(tree) else tree.body
+    for statement in body:
+        modules = _modules_of(statement)
+        if not modules or any(_is_local(module, folders) for module in modules):
             break
-        modules = (
-            [a.name for a in statement.names] if isinstance(statement, ast.Import) else [statement.module]
-        )
-        tops = {(module or "").partition(".")[0] for module in modules}
-        local = any(
-            os.path.exists(os.path.join(f, top + end)) for f in folders for top in tops for end in ("", ".py")
-        )
-        if local or (isinstance(statement, ast.ImportFrom) and statement.level):
-            break
-        if tops <= set(_FORK_SAFE):
+        if all(map(_is_allowed, modules)):
             statements.append(ast.unparse(statement))
-    # The first optimizer imports Dynamo, which takes as long as torch itself.
-    used = {getattr(node, "attr", None) or getattr(node, "id", None) for node in ast.walk(tree)}
-    signs = {"compile", "checkpoint", *(("optim", "step", "fit", "train") if is_script else ())}
-    return (*statements, *["import torch._dynamo"] * bool(used & signs))
+    names = _names_in(tree)
+    if names & _NEEDS_DYNAMO or (is_script and names & _TRAINS):
+        statements.append("import torch._dynamo")
+    return tuple(statements)
+
+
+def _modules_of(statement: ast.stmt) -> list[str]:
+    """What an absolute import may load. `from torch.utils import x` may load `torch.utils.x`."""
+    if isinstance(statement, ast.Import):
+        return [alias.name for alias in statement.names]
+    if isinstance(statement, ast.ImportFrom) and not statement.level:
+        return [f"{statement.module}.{alias.name}" for alias in statement.names]
+    return []
+
+
+def _is_local(module: str, folders: Sequence[str]) -> bool:
+    top = module.partition(".")[0]
+    for folder in folders:
+        path = os.path.join(folder, top)
+        if os.path.exists(path) or os.path.exists(f"{path}.py"):
+            return True
+    return False
+
+
+def _is_allowed(module: str) -> bool:
+    return any(f"{module}.".startswith(f"{allowed}.") for allowed in (*_PACKAGES, *_PARTS_OF_TORCH))
+
+
+def _names_in(tree: ast.Module) -> set[str]:
+    names = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            names.add(node.attr)
+        elif isinstance(node, ast.Name):
+            names.add(node.id)
+    return names

@@ -1,91 +1,124 @@
-"""Processes that have imported torch, ready to become runs."""
+"""The processes that start runs on Linux. One has imported torch, and the other starts commands."""
 
 from __future__ import annotations
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from depinplace.protocol import folder as run_folder
 from depinplace.protocol.errors import CannotCheck
-from depinplace.targets.processes import Process, base_environment
+from depinplace.targets import environment
+from depinplace.targets.processes import Running
 
-_START = "import sys; del sys.path[0]; from depinplace.runtime.server import serve; serve({}, sys.argv[1:])"
-
-
-def _can_fork() -> bool:
-    """macOS has fork, but not after its system libraries have been used."""
-    return sys.platform == "linux" and not os.environ.get("DEPINPLACE_NO_FORK")
+_SECONDS_TO_CANCEL = 2
 
 
-class _Server:
-    def __init__(self, preload: Sequence[str]) -> None:
-        self.preload, self.forks = preload, _can_fork()
+class Server:
+    def __init__(self, python: str, imports: Sequence[str], variables: Mapping[str, str]) -> None:
+        self.python, self.imports, self.variables = python, imports, variables
+        self._is_busy = False
         self._errors = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115 - closed with the process
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", _START.format(self.forks), *preload],
-            env=base_environment(),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._errors,
-            text=True,
-            start_new_session=True,
+        try:
+            self._process = subprocess.Popen(
+                [python, environment.BOOT_SCRIPT, "serve", *imports],
+                env={**environment.for_server(), **variables},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._errors,
+                text=True,
+                start_new_session=True,
+            )
+        except OSError as error:
+            self._errors.close()
+            raise CannotCheck(f"Cannot start {python}: {error.strerror}.") from None
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def start(self, request: Mapping[str, Any]) -> Running:
+        file = Path(request["folder"], "request")
+        run_folder.store(request, file)
+        self._is_busy = True
+        self._send(json.dumps(str(file)))
+        return Running(self._status, self._cancel)
+
+    def _send(self, line: str) -> None:
+        with suppress(BrokenPipeError):
+            print(line, file=self._process.stdin, flush=True)
+
+    def _cancel(self) -> None:
+        if self._is_busy:
+            self._send("")
+
+    def _status(self) -> int:
+        assert self._process.stdout
+        for line in self._process.stdout:
+            with suppress(ValueError):  # an environment may print as its Python starts
+                status = int(line)
+                self._is_busy = False
+                return status
+        self._errors.seek(0)
+        raise CannotCheck(
+            self._errors.read()[-2000:].strip() or f"{self.python} ended before it ran anything."
         )
 
-    def start(self, cwd: str, folder: Path, environment: Mapping[str, str]) -> Process:
-        request = {"cwd": cwd, "log": str(folder / "log"), "environment": environment}
-        with suppress(BrokenPipeError):
-            print(json.dumps(request), file=self._process.stdin, flush=True)
-        return Process(self._answer(), self._answer if self.forks else self._process.wait, folder)
-
-    def _answer(self) -> int:
-        assert self._process.stdout
-        if line := self._process.stdout.readline():
-            return int(line)
-        self._errors.seek(0)
-        raise CannotCheck(f"Python could not import torch:\n{self._errors.read()[-2000:]}")
-
     def close(self) -> None:
+        assert self._process.stdin and self._process.stdout
+        with suppress(OSError):
+            self._process.stdin.close()
+        if self._is_busy:  # it has the run's processes to end
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_SECONDS_TO_CANCEL)
         self._process.kill()
         self._process.wait()
-        for stream in filter(None, (self._process.stdin, self._process.stdout, self._errors)):
-            with suppress(OSError):
-                stream.close()
+        self._process.stdout.close()
+        self._errors.close()
 
 
 class Servers:
-    """Keeps one server, and replaces it when a target wants other libraries preloaded.
+    """Replaces the server with torch when a target wants another Python, or other libraries preloaded.
 
     With `always`, those statements are preloaded instead, so that many jobs can share one import of torch.
     """
 
     def __init__(self, always: Sequence[str] | None = None) -> None:
         self._always = always
-        self._server: _Server | None = None
-        self._spent: _Server | None = None
+        self._with_torch: Server | None = None
+        self._for_commands: Server | None = None
 
-    def warm_up(self, preload: Sequence[str]) -> _Server:
-        preload = preload if self._always is None else self._always
-        # More than was asked for does no harm, except to a run that edits a library and so asks for nothing.
-        has = set(self._server.preload) if self._server else set()
-        if self._server is None or not has.issuperset(preload) or (has and not preload):
-            self.close()
-            self._server = _Server(preload)
-        return self._server
+    def with_torch(self, python: str, preload: Sequence[str], variables: Mapping[str, str]) -> Server:
+        """`variables` are set while torch is imported."""
+        if self._always is not None:
+            preload = self._always
+        imports = ("import torch", *preload)
+        if self._with_torch and not _serves(self._with_torch, python, imports, variables):
+            self._with_torch.close()
+            self._with_torch = None
+        if self._with_torch is None:
+            self._with_torch = Server(python, imports, variables)
+        return self._with_torch
 
-    def start(
-        self, preload: Sequence[str], cwd: str, folder: Path, environment: Mapping[str, str]
-    ) -> Process:
-        server = self.warm_up(preload)
-        if not server.forks:  # it becomes the run itself
-            self._server, self._spent = None, server
-        return server.start(cwd, folder, environment)
+    def for_commands(self) -> Server:
+        if self._for_commands is None:
+            self._for_commands = Server(sys.executable, (), {})
+        return self._for_commands
 
     def close(self) -> None:
-        for server in filter(None, (self._server, self._spent)):
+        for server in filter(None, (self._with_torch, self._for_commands)):
             server.close()
-        self._server = self._spent = None
+        self._with_torch = self._for_commands = None
+
+
+def _serves(server: Server, python: str, imports: Sequence[str], variables: Mapping[str, str]) -> bool:
+    if not server.is_alive or server.python != python or server.variables != variables:
+        return False
+    if len(imports) == 1:  # a run that edits a library asks for nothing but torch
+        return len(server.imports) == 1
+    return set(server.imports).issuperset(imports)

@@ -12,13 +12,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from depinplace.protocol.errors import CannotCheck
-from depinplace.protocol.programs import Command, Entry, Notebook, Program, Script, is_notebook
+from depinplace.protocol.programs import Command, Entry, Notebook, Script, is_notebook
 from depinplace.protocol.run import Plan
 from depinplace.sources.documents import Documents, display
+from depinplace.sources.roots import project_root
+from depinplace.targets import interpreters
 from depinplace.targets.preloading import FOR_NOTEBOOKS, preloadable
 
 DEFAULT_TIMEOUT = 600.0
-_PROJECT_MARKERS = (".git", "pyproject.toml", "setup.py", "setup.cfg")
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Request:
     input_grad: bool | None = None
     timeout: float | None = None
     also: tuple[str, ...] | None = None
+    python: str | None = None
+    sandbox: bool | None = None
     arguments: tuple[str, ...] | None = None  # of a script
     variant: str | None = None  # the `--also` that changed an entry's flags
 
@@ -51,10 +54,18 @@ class Target:
     preload: tuple[str, ...] = ()  # import statements that may run once, ahead of all runs
     only_defines: bool = False  # a file that runs nothing by itself
     defines_classes: bool = False
+    python: str = sys.executable
 
     @property
     def timeout(self) -> float:
         return self.request.timeout or DEFAULT_TIMEOUT
+
+    @property
+    def programs(self) -> str | None:
+        """With `--python`: the folder where `python`, `pytest` and `torchrun` are looked for first."""
+        if self.request.python:
+            return os.path.dirname(self.python)
+        return None
 
 
 def entry_of(request: Request, name: str) -> Entry:
@@ -64,59 +75,24 @@ def entry_of(request: Request, name: str) -> Entry:
 
 def resolve(request: Request, folder: str, documents: Documents) -> Target:
     _check_options(request)
-    name = name_of(request, folder)
-    if request.arguments:
-        if not Path(folder, request.path or "").is_file():
-            raise CannotCheck(f"No such file: {request.path}")
-        request = replace(
-            request, path=None, command=(sys.executable, request.path or "", *request.arguments)
-        )
-    roots = [_project_root(Path(folder))]
-    program: Program
-    tree = ast.Module([], [])
+    plan = Plan(Script(request.path or ""), (), request.seed or 0, request.steps, request.device)
+    python = interpreters.choose(request.python, folder)
+    target = _with_root(Target(name_of(request, folder), plan, folder, request, python=python), Path(folder))
     if request.command:
-        if not shutil.which(request.command[0]) and not shutil.which(
-            os.path.join(folder, request.command[0])
-        ):
-            raise CannotCheck(f"Command not found: {request.command[0]}")
-        program = Command(request.command)
-        named = (Path(folder, word) for word in request.command if word.endswith(".py"))
-        roots += [_project_root(file.resolve().parent) for file in named if os.path.isfile(file)]
-    else:
-        given = request.path or ""
-        file = Path(folder, given).resolve()
-        program = entry_of(request, request.entry) if request.entry else Script(given)
-        if file.is_file():
-            roots.append(_project_root(file.parent))
-            document = documents[str(file)]
-            if is_notebook(file.name):
-                program = _notebook(request)
-            else:
-                tree = document.syntax()
-        elif file.is_dir() and not (request.entry and given.isidentifier()):
-            raise CannotCheck(f"{given} is a folder. Name a file, or give a command after --.")
-        elif not request.entry or given.endswith(".py") or not all(map(str.isidentifier, given.split("."))):
-            raise CannotCheck(f"No such file: {given}")
-    plan = Plan(program, tuple(dict.fromkeys(roots)), request.seed or 0, request.steps, request.device)
-    beside = os.path.dirname(os.path.join(folder, request.path or ""))
-    return Target(
-        name,
-        plan,
-        folder,
-        request,
-        FOR_NOTEBOOKS
-        if isinstance(program, Notebook)
-        else preloadable(tree, [folder, *roots, beside], not request.entry),
-        only_defines=not any(map(_may_train, tree.body)),
-        defines_classes=any(isinstance(statement, ast.ClassDef) for statement in tree.body),
-    )
+        return _command(target, request.command)
+    target = _file(target, documents)
+    if request.arguments:
+        return _command(target, (python, request.path or "", *request.arguments))
+    return target
 
 
 def name_of(request: Request, folder: str) -> str:
     if request.command:
         return shlex.join(request.command)
-    file = os.path.join(folder, request.path or "")
-    name = display(os.path.abspath(file)) if os.path.exists(file) else request.path or ""
+    name = request.path or ""
+    file = os.path.join(folder, name)
+    if os.path.exists(file):
+        name = display(os.path.abspath(file))
     if request.arguments:
         return f"{name} -- {shlex.join(request.arguments)}"
     if request.variant:
@@ -131,35 +107,73 @@ def _check_options(request: Request) -> None:
         raise CannotCheck("Give either a file (with --entry, if any) or a command, not both.")
     if not request.entry and (request.init is not None or request.inputs or request.reference):
         raise CannotCheck("--init, --input and --reference describe one model. Name it with --entry.")
-    if (request.steps is not None and request.steps < 1) or (
-        request.timeout is not None and request.timeout <= 0
-    ):
-        raise CannotCheck("--steps and --timeout must be positive.")
+    for limit in (request.steps, request.timeout):
+        if limit is not None and limit <= 0:
+            raise CannotCheck("--steps and --timeout must be positive.")
 
 
-def _notebook(request: Request) -> Notebook:
+def _with_root(target: Target, folder: Path) -> Target:
+    roots = dict.fromkeys([*target.plan.roots, project_root(folder)])
+    return replace(target, plan=replace(target.plan, roots=tuple(roots)))
+
+
+def _command(target: Target, argv: tuple[str, ...]) -> Target:
+    name, *arguments = argv
+    if name in ("python", "python3") and target.request.python:
+        name = target.python
+    places = ["", target.folder, *filter(None, [target.programs])]
+    if not any(shutil.which(os.path.join(place, name)) for place in places):
+        raise CannotCheck(f"Command not found: {name}")
+    for word in argv:
+        file = os.path.join(target.folder, word)
+        if word.endswith(".py") and os.path.isfile(file):
+            target = _with_root(target, Path(file).resolve().parent)
+    return replace(target, plan=replace(target.plan, program=Command((name, *arguments))))
+
+
+def _file(target: Target, documents: Documents) -> Target:
+    """A script, a notebook, or an entry in a file or a module."""
+    request = target.request
+    given = request.path or ""
+    file = Path(target.folder, given).resolve()
     if request.entry:
+        target = replace(target, plan=replace(target.plan, program=entry_of(request, request.entry)))
+    if not file.is_file():
+        _require_module_name(request, file)
+        return target
+    target = _with_root(target, file.parent)
+    document = documents[str(file)]
+    if is_notebook(file.name):
+        return _notebook(target)
+    tree = document.syntax()
+    beside = os.path.dirname(os.path.join(target.folder, given))
+    return replace(
+        target,
+        preload=preloadable(tree, [target.folder, *target.plan.roots, beside], is_script=not request.entry),
+        only_defines=not any(map(_may_train, tree.body)),
+        defines_classes=any(isinstance(statement, ast.ClassDef) for statement in tree.body),
+    )
+
+
+def _require_module_name(request: Request, file: Path) -> None:
+    given = request.path or ""
+    if file.is_dir() and not (request.entry and given.isidentifier()):
+        raise CannotCheck(f"{given} is a folder. Name a file, or give a command after --.")
+    is_dotted_name = all(map(str.isidentifier, given.split("."))) and not given.endswith(".py")
+    if not (request.entry and is_dotted_name):
+        raise CannotCheck(f"No such file: {given}")
+
+
+def _notebook(target: Target) -> Target:
+    if target.request.entry:
         raise CannotCheck("A notebook runs from its first cell to its last. Leave out --entry.")
-    if missing := [name for name in ("IPython", "nbformat") if not importlib.util.find_spec(name)]:
+    # Another environment says so as the run starts.
+    if target.python == sys.executable and not importlib.util.find_spec("IPython"):
         raise CannotCheck(
-            f"Notebooks need {' and '.join(missing)}. Install depinplace with its `notebook` extra, "
-            "or run: pip install ipython nbformat"
+            "Notebooks need IPython. Install depinplace with its `notebook` extra, or run: pip install ipython"
         )
-    return Notebook(request.path or "")
-
-
-def _project_root(start: Path) -> str:
-    """The repository, else the outermost package's folder, else the folder itself."""
-    start = start.resolve()
-    folders = [
-        folder for folder in (start, *start.parents) if folder not in (Path.home(), Path(start.anchor))
-    ]
-    for marker in _PROJECT_MARKERS:
-        if root := next((folder for folder in folders if (folder / marker).exists()), None):
-            return str(root)
-    while (start / "__init__.py").is_file() and start != start.parent:
-        start = start.parent
-    return str(start)
+    plan = replace(target.plan, program=Notebook(target.request.path or ""))
+    return replace(target, plan=plan, preload=FOR_NOTEBOOKS)
 
 
 def _may_train(statement: ast.stmt) -> bool:

@@ -5,29 +5,46 @@ from __future__ import annotations
 import builtins
 import io
 import os
+import pathlib
 import shutil
 import sys
 import tokenize
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
-from depinplace.runtime.overlay.listing import Entry, Listing
-from depinplace.runtime.overlay.redirects import Redirects, by_flags, by_mode, to_change, to_create, to_read
+from depinplace.runtime.overlay.listing import Listing, ShadowEntry
+from depinplace.runtime.overlay.redirects import (
+    BuiltinLike,
+    Redirects,
+    by_flags,
+    by_mode,
+    to_change,
+    to_create,
+    to_read,
+)
 
 
 class Files:
     def __init__(self, redirects: Redirects) -> None:
         self._redirects, self._shadow = redirects, redirects.shadow
 
-    def install(self) -> None:
-        redirect, patch, replace = self._redirects.redirect, self._redirects.patch, self._redirects.replace
+    def install_for_reading(self) -> None:
+        """Enough for Python and pytest to load an edited source file."""
+        redirect, replace = self._redirects.redirect, self._redirects.replace
         redirect(io, "open", by_mode)
         redirect(io, "open_code", to_read)
+        redirect(os, "stat", to_read)
         replace(builtins, "open", io.open)
         replace(tokenize, "_builtin_open", io.open)
+        self._rebind_pathlib()
+
+    def install(self) -> None:
+        redirect, patch, replace = self._redirects.redirect, self._redirects.patch, self._redirects.replace
+        self.install_for_reading()
         replace(io, "FileIO", self._raw_file_class())
         redirect(os, "open", by_flags)
-        for name in ("stat", "access", "chdir", "listxattr"):
+        for name in ("access", "chdir", "listxattr"):
             redirect(os, name, to_read)
         for name in ("lstat", "readlink"):
             redirect(os, name, to_read, follow=False)
@@ -44,7 +61,9 @@ class Files:
         patch(os, "getcwd", self._getcwd)
         patch(os.path, "realpath", self._realpath)
         self._avoid_descriptors()
+        self._show_to_importers()
         self._rebind_early_imports()
+        self._rebind_pathlib()
 
     def _getcwd(self, original: Callable[[], str]) -> str:
         return original() if self._redirects.is_suspended else self._shadow.visible(original())
@@ -61,6 +80,13 @@ class Files:
         if hasattr(shutil, "_rmtree_impl"):
             self._redirects.replace(shutil, "_rmtree_impl", vars(shutil)["_rmtree_unsafe"])
 
+    def _show_to_importers(self) -> None:
+        """The import system goes past `os`, and so would miss a module that the run has written."""
+        finders = sys.modules["importlib._bootstrap_external"]
+        system = SimpleNamespace(**vars(finders._os))
+        system.stat, system.listdir, system.getcwd = os.stat, os.listdir, os.getcwd
+        self._redirects.replace(finders, "_os", system)
+
     def _rebind_early_imports(self) -> None:
         """These modules of the standard library take their own reference to a function as they are imported."""
         bound = [("bz2", "_builtin_open"), ("tarfile", "bltn_open")]
@@ -70,6 +96,14 @@ class Files:
         if globber := getattr(sys.modules.get("glob"), "_StringGlobber", None):  # pathlib's, in Python 3.13
             for name in {"scandir", "lstat"} & vars(globber).keys():
                 self._redirects.replace(globber, name, staticmethod(getattr(os, name)))
+
+    def _rebind_pathlib(self) -> None:
+        """In Python 3.10 it keeps its own references to the functions of `os` and `io`."""
+        if accessor := getattr(pathlib, "_NormalAccessor", None):
+            for name in list(vars(accessor)):
+                function = getattr(io if name == "open" else os, name, None)
+                if isinstance(function, BuiltinLike):
+                    self._redirects.replace(accessor, name, function)
 
     def _raw_file_class(self) -> type:
         raw = io.FileIO
@@ -134,4 +168,4 @@ class Files:
         path = "." if path is None else path
         if self._merged(path) is None:
             return original(path)
-        return Listing([Entry(os.fspath(path), name) for name in os.listdir(path)])
+        return Listing([ShadowEntry(os.fspath(path), name) for name in os.listdir(path)])

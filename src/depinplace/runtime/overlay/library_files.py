@@ -7,7 +7,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from depinplace.runtime.overlay.redirects import Redirects, to_overwrite, to_read
+from depinplace.runtime.overlay.redirects import Redirects, to_load, to_overwrite
 from depinplace.runtime.overlay.shadow import Shadow
 from depinplace.runtime.python.patches import after_import, wrapped
 
@@ -19,8 +19,8 @@ def install(redirects: Redirects) -> None:
 
 def _torch(redirects: Redirects, torch: ModuleType) -> None:
     redirects.redirect(torch.serialization, "_open_zipfile_writer_file", to_overwrite)
-    redirects.redirect(torch, "load", to_read)
-    redirects.redirect(torch.jit, "load", to_read)
+    redirects.redirect(torch, "load", to_load)
+    redirects.redirect(torch.jit, "load", to_load)
     for scripted in (torch._C.ScriptModule, torch._C.ScriptFunction):
         redirects.redirect(scripted, "save", to_overwrite, 1)
         # A Python function in front makes it a method again.
@@ -29,7 +29,7 @@ def _torch(redirects: Redirects, torch: ModuleType) -> None:
 
 def _safetensors(redirects: Redirects, safetensors: ModuleType) -> None:
     redirects.redirect(safetensors, "serialize_file", to_overwrite, 1)
-    redirects.redirect(safetensors, "safe_open", to_read)
+    redirects.redirect(safetensors, "safe_open", to_load)
     # A library that was imported ahead of the run has bound these names already.
     for module in filter(None, map(sys.modules.get, ("safetensors.torch", "safetensors.numpy"))):
         for name in ("serialize_file", "safe_open"):

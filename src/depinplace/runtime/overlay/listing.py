@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 
-class Entry:
+class ShadowEntry:
     """Stands in for `os.DirEntry`."""
 
     def __init__(self, folder: Any, name: Any) -> None:
@@ -37,13 +37,13 @@ class Entry:
 class Listing:
     """Stands in for what `os.scandir` returns."""
 
-    def __init__(self, entries: list[Entry]) -> None:
+    def __init__(self, entries: list[ShadowEntry]) -> None:
         self._entries = iter(entries)
 
     def __iter__(self) -> Listing:
         return self
 
-    def __next__(self) -> Entry:
+    def __next__(self) -> ShadowEntry:
         return next(self._entries)
 
     def __enter__(self) -> Listing:

@@ -21,7 +21,7 @@ class _Inside(threading.local):
     active = False
 
 
-class _Function:
+class BuiltinLike:
     """Like a built-in function, and unlike a Python one, this does not become a method in a class body."""
 
     def __init__(self, original: Any, around: Callable[..., Any]) -> None:
@@ -78,7 +78,7 @@ class Redirects:
 
     def patch(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         if hasattr(owner, name):
-            self.replace(owner, name, _Function(getattr(owner, name), around))
+            self.replace(owner, name, BuiltinLike(getattr(owner, name), around))
 
     def redirect(self, owner: Any, name: str, locate: Locate, position: int = 0, follow: bool = True) -> None:
         """Replaces one path argument with where it leads in the shadow."""
@@ -112,6 +112,10 @@ def to_read(shadow: Shadow, path: str, *call: Any) -> str:
     return shadow.to_read(path)
 
 
+def to_load(shadow: Shadow, path: str, *call: Any) -> str:
+    return shadow.to_load(path)
+
+
 def to_change(shadow: Shadow, path: str, *call: Any) -> str:
     return shadow.to_write(path)
 
@@ -129,12 +133,12 @@ def by_mode(shadow: Shadow, path: str, args: tuple[Any, ...], kwargs: dict[str, 
     if kwargs.get("opener"):  # it calls os.open, and tempfile passes a folder here
         return str(os.fspath(args[0])) if args else path
     if not set(mode) & set("wxa+"):
-        return shadow.to_read(path)
+        return shadow.to_load(path)
     return shadow.to_write(path, keep_content=not set(mode) & set("wx"))
 
 
 def by_flags(shadow: Shadow, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     flags = args[1] if len(args) > 1 else kwargs["flags"]
     if not flags & _WRITING:
-        return shadow.to_read(path)
+        return shadow.to_load(path)
     return shadow.to_write(path, keep_content=not flags & os.O_TRUNC)

@@ -7,14 +7,17 @@ from __future__ import annotations
 
 import errno
 import hashlib
+import json
 import os
 import shutil
 from collections.abc import Sequence
 
-from depinplace.protocol.folder import shadow_of
+from depinplace.protocol.folder import ORIGINALS, shadow_of
 from depinplace.runtime.python.sites import is_within
+from depinplace.runtime.sandbox.caches import open_caches
 
-_CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "TORCH_EXTENSIONS_DIR")
+_MOST_LINKS = 40
+_SOURCES = (".py", ".pyc", ".ipynb")  # every run reads them, and users save them meanwhile
 
 
 def _error(code: int, path: str) -> OSError:
@@ -24,21 +27,21 @@ def _error(code: int, path: str) -> OSError:
 class Shadow:
     """Each method takes a path as the program sees it. They must run with the file patches suspended."""
 
-    def __init__(self, folder: str, roots: Sequence[str]) -> None:
+    def __init__(self, folder: str, roots: Sequence[str], lists_originals: bool = False) -> None:
+        """With `lists_originals`, nothing guards the real files, so the tool is told which may have a backup here."""
         self._folder = folder
         self._files = os.path.join(folder, "files")
         self._gone = os.path.join(folder, "gone")
         self._roots = roots
-        caches = [os.path.expanduser(path) for path in ("~/.cache", "~/.triton")]
-        caches += filter(None, map(os.environ.get, _CACHE_VARIABLES))
-        self._caches = [os.path.realpath(path) for path in caches]
-        self._direct = ["/dev", "/proc", "/sys", os.path.dirname(folder)]
+        self._direct = ["/dev", "/proc", "/sys", *open_caches(roots)]
+        self._lists_originals = lists_originals
+        self._originals: set[str] = set()
 
     def visible(self, path: str) -> str:
         """The path that the program should see for one that may lie in the shadow."""
-        return (
-            path[len(self._files) :] or os.sep if is_within(path, [self._files]) and os.sep == "/" else path
-        )
+        if os.sep == "/" and is_within(path, [self._files]):
+            return path[len(self._files) :] or os.sep
+        return path
 
     def holds_working_directory(self) -> bool:
         """Whether the program has entered a folder that only the shadow has."""
@@ -46,17 +49,39 @@ class Shadow:
 
     def resolve(self, path: str, follow: bool = True) -> str | None:
         """The absolute path, or None for devices, download caches and the run's temporary files."""
-        absolute = os.path.join(self.visible(os.getcwd()), path) if not os.path.isabs(path) else path
-        if is_within(os.path.normpath(absolute), self._direct):
+        if not os.path.isabs(path):
+            path = os.path.join(self.visible(os.getcwd()), path)
+        if self._is_direct(os.path.normpath(path)):
             return None
-        head, tail = os.path.split(absolute.rstrip(os.sep) or absolute)
+        head, tail = os.path.split(path.rstrip(os.sep) or path)
         real = os.path.normpath(os.path.join(os.path.realpath(head), tail))
-        for _ in range(40 if follow else 0):
-            if not os.path.islink(link := self.to_read(real)):
+        if follow:
+            real = self._follow_links(real)
+        if self._is_direct(real):
+            return None
+        return real
+
+    def _is_direct(self, path: str) -> bool:
+        if is_within(path, [os.path.dirname(self._folder)]):
+            return True
+        return is_within(path, self._direct) and not is_within(path, self._roots)
+
+    def _follow_links(self, path: str) -> str:
+        for _ in range(_MOST_LINKS):
+            link = self.to_read(path)
+            if not os.path.islink(link):
                 break
-            real = os.path.realpath(os.path.join(os.path.dirname(real), os.readlink(link)))
-        cached = is_within(real, self._caches) and not is_within(real, self._roots)
-        return None if cached or is_within(real, self._direct) else real
+            path = os.path.realpath(os.path.join(os.path.dirname(path), os.readlink(link)))
+        return path
+
+    def _list_original(self, path: str) -> None:
+        if not self._lists_originals or path in self._originals or path.endswith(_SOURCES):
+            return
+        self._originals.add(path)
+        if os.path.isfile(path):
+            found = os.stat(path)
+            with open(os.path.join(self._folder, ORIGINALS), "a", encoding="utf-8") as originals:
+                originals.write(json.dumps([path, found.st_size, found.st_mtime_ns]) + "\n")
 
     def _marker(self, path: str) -> str:
         return os.path.join(self._gone, hashlib.sha256(os.fsencode(path)).hexdigest())
@@ -69,9 +94,18 @@ class Shadow:
 
     def to_read(self, path: str) -> str:
         own = shadow_of(self._folder, path)
-        if os.path.lexists(own):
-            return path if os.path.isdir(own) and os.path.isdir(path) and self._is_original(path) else own
-        return own if os.path.exists(self._marker(path)) else path
+        if os.path.isdir(own) and os.path.isdir(path) and self._is_original(path):
+            return path  # the shadow only has it as the parent of something
+        if os.path.lexists(own) or os.path.exists(self._marker(path)):
+            return own
+        return path
+
+    def to_load(self, path: str) -> str:
+        """For reading its content, which the program may then write elsewhere."""
+        location = self.to_read(path)
+        if location == path:
+            self._list_original(path)
+        return location
 
     def to_write(self, path: str, keep_content: bool = True) -> str:
         own = shadow_of(self._folder, path)
@@ -87,6 +121,7 @@ class Shadow:
         elif not os.path.isfile(path):
             return path  # a pipe or a socket keeps no bytes
         elif keep_content:
+            self._list_original(path)
             shutil.copy2(path, own)
         else:
             open(own, "ab").close()
@@ -103,7 +138,8 @@ class Shadow:
     def names_in(self, folder: str) -> list[str]:
         own = shadow_of(self._folder, folder)
         names = set(os.listdir(self.to_read(folder)))
-        names.update(os.listdir(own) if os.path.isdir(own) else ())
+        if os.path.isdir(own):
+            names.update(os.listdir(own))
         return sorted(name for name in names if self._exists(os.path.join(folder, name)))
 
     def remove(self, path: str, folder: bool) -> None:
@@ -115,8 +151,10 @@ class Shadow:
         if folder and self.names_in(path):
             raise _error(errno.ENOTEMPTY, path)
         own = self.to_write(path, keep_content=False)
-        if own != path:
-            (os.rmdir if folder else os.unlink)(own)
+        if folder:
+            os.rmdir(own)
+        elif own != path:
+            os.unlink(own)
         self._hide(path)
 
     def _hide(self, path: str) -> None:
@@ -134,3 +172,13 @@ class Shadow:
                 self.take(os.path.join(path, name))
         self._hide(path)
         return own
+
+
+class EditsOnly(Shadow):
+    """For a run on the real files, which still has to load the edited sources."""
+
+    def resolve(self, path: str, follow: bool = True) -> str | None:
+        real = os.path.realpath(path)
+        if os.path.isfile(shadow_of(self._folder, real)):
+            return real
+        return None

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import atexit
 import dataclasses
+import importlib
 import os
 import sys
 import threading
 import traceback
 import weakref
+from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
 
+from depinplace.protocol import folder as run_folder
 from depinplace.protocol.errors import CannotCheck
 from depinplace.protocol.programs import Entry, Guess, ListModules, Notebook, Script
 from depinplace.protocol.run import Plan
@@ -21,7 +24,8 @@ from depinplace.runtime.session import Session
 _OWN_FILES = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 
-def run(plan: Plan) -> NoReturn:
+def main() -> NoReturn:
+    plan: Plan = run_folder.load(Path(os.environ[run_folder.PLAN_VARIABLE]))
     sys.argv = [getattr(plan.program, "path", "")]
     session = Session(plan)
     session.start()
@@ -31,9 +35,7 @@ def run(plan: Plan) -> NoReturn:
     except CannotCheck as error:
         session.fail(str(error))
     except SystemExit as leaving:
-        status = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
-        if status and not isinstance(leaving.code, int):
-            print(leaving.code, file=sys.stderr)
+        status = _exit_status(leaving.code)
     except BaseException as error:
         status = 1
         _print_traceback(error)
@@ -44,6 +46,15 @@ def run(plan: Plan) -> NoReturn:
     session.leave(status)
 
 
+def _exit_status(code: object) -> int:
+    if code is None:
+        return 0
+    if isinstance(code, int):
+        return code
+    print(code, file=sys.stderr)
+    return 1
+
+
 def _skip_torch_finalizers() -> None:
     """They only unregister operators, one by one."""
     for finalizer, info in list(vars(weakref.finalize)["_registry"].items()):
@@ -52,20 +63,41 @@ def _skip_torch_finalizers() -> None:
 
 
 def _run_program(session: Session) -> None:
+    session.watch_variables()
+    match session.plan.program:
+        case Script(path):
+            _run_script(session, path)
+        case Notebook(path):
+            _run_notebook(session, path)
+        case _:
+            _run_model(session)
+
+
+def _run_script(session: Session, path: str) -> None:
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    session.outcome.process.files.add(os.path.realpath(path))
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    loading.run_as_main(path, vars(main))
+
+
+def _run_notebook(session: Session, path: str) -> None:
+    try:
+        from depinplace.runtime.programs import notebook
+    except ModuleNotFoundError as error:
+        raise CannotCheck(
+            f"Notebooks need {error.name} where they run. Run: {sys.executable} -m pip install ipython"
+        ) from None
+    importlib.import_module("torch")  # the cells are steered through the observer
+    notebook.run(session, path)
+
+
+def _run_model(session: Session) -> None:
+    importlib.import_module("torch")  # by itself first, so that an old one is named as such
     from depinplace.runtime import inputs
     from depinplace.runtime.programs import entry, importing
 
     try:
         match program := session.plan.program:
-            case Script(path):
-                sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
-                session.outcome.process.files.add(os.path.realpath(path))
-                main = sys.modules["__main__"] = ModuleType("__main__")
-                loading.run_as_main(path, vars(main))
-            case Notebook(path):
-                from depinplace.runtime.programs import notebook
-
-                notebook.run(session, path)
             case Entry():
                 entry.run(session, program)
             case Guess(wanted):
@@ -82,11 +114,12 @@ def _print_traceback(error: BaseException) -> None:
     """The user's traceback, without the frames of depinplace, IPython and the import system."""
     summary = traceback.TracebackException.from_exception(error)
     hidden = (_OWN_FILES, "<frozen ", *getattr(sys.modules.get("IPython"), "__path__", ()))
+
+    def is_shown(frame: traceback.FrameSummary) -> bool:
+        return not frame.filename.startswith(hidden) and "importlib" not in frame.filename
+
     link: traceback.TracebackException | None = summary
     while link is not None:
-        frames = (
-            f for f in link.stack if not f.filename.startswith(hidden) and "importlib" not in f.filename
-        )
-        link.stack[:] = frames
+        link.stack[:] = filter(is_shown, link.stack)
         link = link.__cause__ or link.__context__
     print("".join(summary.format()), file=sys.stderr, end="")

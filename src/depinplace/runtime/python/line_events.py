@@ -60,7 +60,7 @@ def follow(frame: FrameType, on_event: TraceFunction) -> None:
     frame.f_trace = on_event
     previous = sys.gettrace()
 
-    def on_call(frame: FrameType, event: str, arg: Any) -> Any:
+    def on_call(frame: FrameType, event: Any, arg: Any) -> Any:
         return previous and previous(frame, event, arg)
 
     sys.settrace(on_call)

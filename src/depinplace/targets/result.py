@@ -1,0 +1,79 @@
+"""A run that has ended: what its processes saw, and why it failed, if it did."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from depinplace.protocol.run import Outcome, Plan
+from depinplace.targets import sandboxes
+from depinplace_codemods.facts.faults import Fault
+
+_MISSING_MODULE = re.compile(r"ModuleNotFoundError: No module named (.*)\s*$")
+
+
+@dataclass(frozen=True)
+class Run:
+    plan: Plan
+    status: int | None  # None after a time-out or an interruption
+    outcomes: tuple[Outcome, ...]
+    output: str
+    timeout: float
+    interrupted: bool = False
+    not_started: str = ""  # why the program, or a Python that it started, could not run
+
+    @property
+    def faults(self) -> list[Fault]:
+        faults = []
+        for outcome in self.outcomes:
+            faults += outcome.trace.faults
+        return faults
+
+    @property
+    def backwards(self) -> int:
+        return sum(outcome.extent.backwards for outcome in self.outcomes)
+
+    @property
+    def tests_failed(self) -> bool:
+        return self.status == 1 and any(outcome.process.ran_tests for outcome in self.outcomes)
+
+    @property
+    def failure(self) -> str:
+        """Why the program did not run to its end, if it did not."""
+        for outcome in self.outcomes:
+            if outcome.process.error:
+                return outcome.process.error
+        if self.not_started and not self.backwards:
+            return self.not_started
+        if self.interrupted:
+            return self._interruption()
+        if self.status is None:
+            return (
+                f"The program was still running after {self.timeout:g} s. Raise --timeout, or lower --steps."
+            )
+        if self.status < 0:
+            return f"The program was killed by signal {-self.status}."
+        if self.status:
+            return self._exit_status()
+        if any(map(_died_in_training, self.outcomes)):
+            return "One of the program's processes died."
+        return ""
+
+    def _interruption(self) -> str:
+        if self.faults or not self.backwards:
+            return "Interrupted."
+        return f"Interrupted, with no fault in the backward passes so far ({self.backwards})."
+
+    def _exit_status(self) -> str:
+        if missing := _MISSING_MODULE.search(self.output):
+            return (
+                f"The program imports {missing[1]}, which is not installed where it runs. "
+                "--python names another environment."
+            )
+        if blame := sandboxes.blame(self.plan.sandbox, self.output):
+            return f"The program failed with exit status {self.status}. {blame}"
+        return f"The program failed by itself, with exit status {self.status}."
+
+
+def _died_in_training(outcome: Outcome) -> bool:
+    return bool(outcome.extent.backwards and outcome.process.label) and not outcome.process.finished
