@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from depinplace_codemods.facts.places import Site
-from depinplace_codemods.facts.training import Carrier, Training
+from depinplace_codemods.facts.training import CarriedTensor, Training
 
 PIECE_MAKERS = ("split or chunk", "unbind")  # as `Fault.saver` names them
 
@@ -76,6 +76,20 @@ class Backward:
 
 
 @dataclass(frozen=True)
+class Details:
+    """For the explanation only. Each name is spelled as the user's code would, and is empty if unknown."""
+
+    tensor: str = ""  # a parameter, a buffer or another leaf
+    saving_layer: str = ""  # with its class
+    writing_layer: str = ""
+    network: str = ""  # that the update stepped
+    loss: str = ""
+    is_disjoint: bool = False  # the tensor is a slice whose values the write left alone
+    container: str = ""  # that keeps a graph from one backward pass to a later one
+    filled_at: Site | None = None
+
+
+@dataclass(frozen=True)
 class Fault:
     """One write against one saved tensor, or one write that PyTorch refuses."""
 
@@ -88,10 +102,16 @@ class Fault:
     is_gradient: bool = False  # the tensor is not saved: it is what a custom backward was given
     saved_in_library: bool = False
     backward: Backward | None = None
-    carriers: tuple[Carrier, ...] = ()
+    carriers: tuple[CarriedTensor, ...] = ()
     count: int = 1
     gradient_error: float | None = None  # for a silent fault: how far off the gradients are
     bridged: bool = True  # False if the run could not get the reference gradients past this fault
+    graph_was_freed: bool = (
+        False  # so the error that the user saw is "backward through the graph a second time"
+    )
+    origin: Stack = ()  # where an inference tensor was made
+    only_on_gpu: bool = False  # the CPU's version of the operation does not save the tensor
+    details: Details = field(default=Details(), compare=False)
 
     @property
     def written(self) -> Stack:

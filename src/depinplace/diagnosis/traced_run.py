@@ -4,45 +4,30 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from depinplace.diagnosis import extent
+from depinplace.diagnosis import autograd_errors, bridging, extent
 from depinplace.diagnosis.subject import Subject
 from depinplace.protocol.programs import Entry, Notebook
 from depinplace.protocol.reference import Comparison, Replay
-from depinplace.protocol.run import Outcome
 from depinplace.protocol.tracing import TracePlan
-from depinplace.targets.runs import Runner
+from depinplace.targets.runs import Run, Runner
 from depinplace.targets.target import Target
 from depinplace_codemods.facts.faults import Backward, Fault, Frame, Kind
 
-_MOST_BRIDGING_RUNS = 8
-# What PyTorch raises where a run with shortcuts has no kernel or no bridge.
-_REFUSALS = (
-    "has been modified inplace",
-    "is being modified inplace",
-    "is being used in an in-place operation",
-)
-
 
 def trace(runner: Runner, target: Target, record: bool) -> Subject:
-    plan = TracePlan()
-    for _ in range(_MOST_BRIDGING_RUNS):
-        run = runner.run(target, replace(target.plan, trace=plan, record=record))
-        asked = not all(fault.bridged for fault in run.faults)
-        refused = asked or bool(run.status and any(text in run.output for text in _REFUSALS))
-        expands = plan.bridge_expands.union(*(outcome.trace.expands for outcome in run.outcomes))
-        bridged = replace(plan, thorough=plan.thorough or refused, bridge_expands=expands)
-        if bridged == plan:
-            break
-        plan = bridged
-    subject = Subject(target, run, faults=tuple(run.faults))
-    if raised := next((outcome for outcome in run.outcomes if outcome.trace.raised), None):
+    def run_with(plan: TracePlan) -> Run:
+        return runner.run(target, replace(target.plan, trace=plan, record=record))
+
+    run, faults = bridging.bridged_run(run_with)
+    subject = Subject(target, run, faults=tuple(faults))
+    if untraced := _untraced(run):
         subject.error = (
-            "PyTorch raised its in-place error where no saved-tensor hook may run, as inside a torch.func "
+            "PyTorch raised its in-place error where no saved-tensor hook could run, as inside a torch.func "
             "transform, so the fault cannot be traced. Call that code without the transform to find the line."
         )
-        subject.faults += (_untraced(raised),)
+        subject.faults += (untraced,)
     elif run.failure and not (run.tests_failed and subject.faults):
-        subject.error = run.failure
+        subject.error = autograd_errors.explained(run) or run.failure
     elif not run.backwards and not subject.faults:
         subject.error = _no_backward(target)
     elif run.tests_failed:
@@ -64,25 +49,33 @@ def _no_backward(target: Target) -> str:
     return f"The run reached no backward pass, so nothing was checked. {advice}"
 
 
-def _untraced(outcome: Outcome) -> Fault:
-    stack = (Frame(outcome.trace.raised_at),) if outcome.trace.raised_at else ()
-    return Fault(Kind.UNTRACED, None, backward=Backward(stack), tensor=outcome.trace.raised, bridged=False)
+def _untraced(run: Run) -> Fault | None:
+    for outcome in run.outcomes:
+        trace = outcome.trace
+        if trace.raised:
+            stack = (Frame(trace.raised_at),) if trace.raised_at else ()
+            return Fault(Kind.UNTRACED, None, backward=Backward(stack), tensor=trace.raised, bridged=False)
+    return None
+
+
+def _is_unmeasured(fault: Fault) -> bool:
+    return fault.kind is Kind.SILENT and fault.bridged and not fault.gradient_error
 
 
 def _confirm_silent(runner: Runner, subject: Subject) -> None:
     """Where the tracer could not repeat the backward pass, a plain run shows whether the gradients differ."""
     assert subject.run is not None
     faults, target = subject.faults, subject.target
-    if not faults or any(f.kind is not Kind.SILENT or f.gradient_error or not f.bridged for f in faults):
+    if not faults or not all(map(_is_unmeasured, faults)):
         return
-    reference = (
-        subject.run if subject.run.plan.record else runner.run(target, replace(subject.run.plan, record=True))
-    )
+    reference = subject.run
+    if not reference.plan.record:
+        reference = runner.run(target, replace(reference.plan, record=True))
     plain = runner.run(target, replace(target.plan, replay=Replay(reference.plan.folder, Comparison.FULL)))
     if not plain.failure and not any(outcome.values.mismatch for outcome in plain.outcomes):
         subject.faults = ()
-    elif errors := [outcome.values.gradient_gap for outcome in plain.outcomes if outcome.values.gradient_gap]:
-        subject.faults = tuple(replace(fault, gradient_error=max(errors)) for fault in faults)
+    elif error := max((outcome.values.gradient_gap or 0 for outcome in plain.outcomes), default=0):
+        subject.faults = tuple(replace(fault, gradient_error=error) for fault in faults)
 
 
 def _check_compiled(runner: Runner, subject: Subject) -> None:
@@ -93,7 +86,7 @@ def _check_compiled(runner: Runner, subject: Subject) -> None:
     run = runner.run(
         subject.target, replace(subject.target.plan, compiled=True, replay=Replay(subject.run.plan.folder))
     )
-    if raised := next((outcome for outcome in run.outcomes if outcome.trace.raised), None):
-        subject.faults = (_untraced(raised),)
+    if untraced := _untraced(run):
+        subject.faults = (untraced,)
     elif run.failure:
         subject.error, subject.output = f"No fault in eager mode, but compiled: {run.failure}", run.output

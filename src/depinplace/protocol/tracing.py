@@ -11,8 +11,13 @@ from depinplace_codemods.facts.places import Line, Site
 
 @dataclass(frozen=True)
 class TracePlan:
+    """Each switch costs time or changes the graph, so it is turned on only once a run has shown the need."""
+
     thorough: bool = False  # bridge restricted views, and take no shortcuts
     bridge_expands: frozenset[Line] = frozenset()
+    keep_graphs: bool = False  # run each backward pass as if it had `retain_graph=True`
+    bridge_inference: bool = False
+    inside_transforms: bool = False  # of torch.func
 
 
 @dataclass
@@ -22,5 +27,7 @@ class Trace:
     wrote: set[Line] = field(default_factory=set)
     suspects: set[Site] = field(default_factory=set)  # writes to saved tensors that no backward has used yet
     layers: set[BuiltLayer] = field(default_factory=set)
+    wrote_in_transform: bool = False  # of torch.func, where the saved tensors were not watched
+    backward_error: tuple[str, Site] | None = None  # what the last pass that failed raised, and where
     raised: str = ""  # an in-place error from backward that no test expected
     raised_at: Site | None = None

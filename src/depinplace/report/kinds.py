@@ -8,6 +8,11 @@ _WRITE_LABELS = {
     "update-before-backward": "updates it",
     "stale-graph": "updates it",
 }
+_OWN_LABELS = {
+    "backward-through-freed-graph": ("builds the graph", "frees it", "goes through it again"),
+    "write-to-inference-tensor": ("makes it under inference_mode", "PyTorch refuses this write", "fails"),
+    "inference-tensor-saved": ("PyTorch refuses to save an inference tensor", "writes it", "fails"),
+}
 KINDS = {
     "overwritten-saved-tensor": "An in-place write changes a tensor that a backward pass needs. PyTorch raises.",
     "silent-wrong-gradient": "A write that PyTorch does not notice changes a tensor that a backward pass needs.",
@@ -27,7 +32,12 @@ KINDS = {
 def labels(finding: Finding) -> tuple[str, str, str]:
     """What happens at the line that saves, at the line that writes, and at the backward pass."""
     saver = finding.saved_by or "this"
+    if finding.kind in _OWN_LABELS:
+        return _OWN_LABELS[finding.kind]
     if finding.kind not in _WRITE_LABELS:
         return f"{saver} makes the view", "PyTorch refuses this write", "fails"
-    saves = f"{saver} saves a tensor ({finding.tensor}) for backward"
+    tensor = f"`{finding.tensor_name}`" if finding.tensor_name else "a tensor"
+    saves = f"{saver} saves {tensor} ({finding.tensor}) for backward"
+    if finding.only_on_gpu:
+        saves += ", on a GPU only"
     return saves, _WRITE_LABELS[finding.kind], "needs the old value"

@@ -14,14 +14,14 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from depinplace.runtime.autograd import internals
+from depinplace.runtime.autograd import engine
 from depinplace.runtime.python.patches import wrapped
 from depinplace.runtime.python.sites import outward
 
 
 @dataclass
 class Pass:
-    """One call of `backward` or `autograd.grad`. A watcher may switch `keep_graph` on."""
+    """One call of `backward` or `autograd.grad`. A watcher may change `outputs` and `keep_graph`."""
 
     outputs: tuple[Any, ...]
     output_grads: tuple[Any, ...]
@@ -42,18 +42,18 @@ def on_backward(watch: Callable[[Pass], AbstractContextManager[Any]]) -> Abstrac
     def around(
         run: Any, outputs: Any, grads: Any, keep: bool, create: bool, inputs: Any, *rest: Any, **options: Any
     ) -> Any:
-        if getattr(depth, "inside", False) or internals.current_node() is not None:
+        if getattr(depth, "inside", False) or engine.current_node() is not None:
             return run(outputs, grads, keep, create, inputs, *rest, **options)
         this = Pass(tuple(outputs), grads, inputs, keep, options["accumulate_grad"], sys._getframe())
         depth.inside = True
         try:
             with watch(this):
-                return run(outputs, grads, this.keep_graph, create, inputs, *rest, **options)
+                return run(this.outputs, grads, this.keep_graph, create, inputs, *rest, **options)
         finally:
             depth.inside = False
             del this  # it refers to this frame, and a cycle would keep the graph alive
 
-    return internals.around_engine(around)
+    return engine.around_engine(around)
 
 
 @contextmanager

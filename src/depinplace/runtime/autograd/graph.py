@@ -7,7 +7,16 @@ from typing import Any
 
 import torch
 
+from depinplace.runtime.autograd import private
+
 Node = Any
+
+# Each thread numbers its nodes in the order in which it makes them.
+next_sequence_number: Callable[[], int] = private.fetch("_C._autograd._get_sequence_nr")
+
+
+def sequence_number(node: Node) -> int:
+    return int(node._sequence_nr())
 
 
 def root_nodes(roots: Iterable[torch.Tensor]) -> list[Node]:
@@ -23,7 +32,9 @@ def reachable(starts: Iterable[Node], descend: Callable[[Node], bool] = lambda n
     pending = list(seen)
     while pending:
         node = pending.pop()
-        for child in children(node) if descend(node) else ():
+        if not descend(node):
+            continue
+        for child in children(node):
             if child not in seen:
                 seen[child] = None
                 pending.append(child)
@@ -32,6 +43,12 @@ def reachable(starts: Iterable[Node], descend: Callable[[Node], bool] = lambda n
 
 def is_leaf(node: Node) -> bool:
     return type(node).__name__ == "AccumulateGrad"
+
+
+def is_custom(node: Node) -> bool:
+    """Whether the node's backward is written in Python. DDP's sink is, and does nothing."""
+    is_python = isinstance(node, torch.autograd.function.BackwardCFunction)
+    return is_python and type(node).__name__ != "_DDPSinkBackward"
 
 
 def leaves(nodes: Iterable[Node]) -> list[torch.Tensor]:

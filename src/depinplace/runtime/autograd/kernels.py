@@ -14,14 +14,16 @@ from typing import Any
 
 import torch
 
-from depinplace.runtime.autograd.internals import (
-    KEY,
-    KEY_NAME,
-    KEY_SET,
-    exclude_keys,
-    include_key,
-    no_torch_function,
-)
+from depinplace.runtime.autograd import private
+from depinplace.runtime.autograd.modes import KEY_NAME, no_torch_function, without_kernels
+
+_all_schemas = private.fetch("_C._jit_get_all_schemas")
+_dispatched_names = private.fetch("_C._dispatch_get_all_op_names")
+_has_kernel = private.fetch("_C._dispatch_has_kernel_for_dispatch_key")
+_new_library = private.fetch("_C._dispatch_library")
+_destroy = private.fetch("library.Library._destroy")
+_CELLS = ("gru_cell", "lstm_cell", "gru", "lstm")
+_around_cells = [private.patcher(f"_VF.{name}") for name in _CELLS]
 
 # Their schemas say that they write, but they change neither values nor versions.
 _BOOKKEEPING = {"requires_grad_", "detach_", "record_stream", "retain_grad", "rename_", "_coalesced_"}
@@ -31,7 +33,7 @@ BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 _RESHAPING = {"aten::resize_", "aten::as_strided_"}
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
-Handler = Callable[["Operator", tuple[Any, ...], dict[str, Any]], Any]
+Handler = Callable[["Call"], Any]
 _handlers: list[Handler] = []
 
 
@@ -40,45 +42,76 @@ class Operator:
 
     def __init__(self, schema: Any) -> None:
         self.name: str = schema.name.partition("::")[2]
-        self._packet = getattr(torch.ops.aten, self.name)
-        self._overload = getattr(self._packet, schema.overload_name or "default")
-        arguments = list(enumerate(schema.arguments))
-        self._written = [
-            (argument.name if argument.kwarg_only else index)
-            for index, argument in arguments
-            if argument.alias_info and argument.alias_info.is_write
-        ]
-        self._tensors = [i for i, a in arguments if str(a.type) in ("Tensor", "Optional[Tensor]")]
         self.is_batch_norm = self.name in BATCH_NORMS
+        self.results = len(schema.returns)
+        self._packet = getattr(torch.ops.aten, self.name)
+        self._overload = getattr(self._packet, schema.overload_name or "default").op
+        self._written_positions: list[int] = []
+        self._written_keywords: list[str] = []
+        self._operands: list[int] = []  # the positions of the tensors that it only reads
+        for position, argument in enumerate(schema.arguments):
+            is_written = argument.alias_info and argument.alias_info.is_write
+            if is_written and argument.kwarg_only:
+                self._written_keywords.append(argument.name)
+            elif is_written:
+                self._written_positions.append(position)
+            elif str(argument.type) in ("Tensor", "Optional[Tensor]"):
+                self._operands.append(position)
+        writes_only_first = self._written_positions == [0] and not self._written_keywords
+        self._writes_self = writes_only_first and str(schema.arguments[0].type) == "Tensor"
 
     def targets(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        if self._writes_self:
+            return [args[0]]
         if self.is_batch_norm:
-            return [statistic for statistic in args[3:5] if args[5] and statistic is not None]
+            mean, variance, is_training = args[3:6]
+            return [mean, variance] if is_training and mean is not None else []
+        values = [args[position] for position in self._written_positions if position < len(args)]
+        values += map(kwargs.get, self._written_keywords)
         found = []
-        for place in self._written:
-            value = (
-                kwargs.get(place) if isinstance(place, str) else args[place] if place < len(args) else None
-            )
+        for value in values:
             if isinstance(value, torch.Tensor):
                 found.append(value)
             elif isinstance(value, list | tuple):
                 found += value
         return found
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        numbers = [i for i in self._tensors if i < len(args) and type(args[i]) in _NUMBERS]
-        if not numbers:
-            return self._overload(*args, **kwargs)
-        # A wrapped number arrives as a Python scalar. The packet finds the overload that takes scalars.
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for position in self._operands:
+            if position < len(args) and type(args[position]) in _NUMBERS:
+                return self._call_with_numbers(args, kwargs)
+        return self._overload(*args, **kwargs)
+
+    def _call_with_numbers(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A wrapped number arrives as a Python scalar. The packet finds the overload that takes scalars."""
         try:
             return self._packet(*args, **kwargs)
         except RuntimeError as error:
             if "schema" not in str(error).lower() and "Expected a value of type" not in str(error):
                 raise
-        tensors = [
-            torch.tensor(a, dtype=_NUMBERS[type(a)]) if i in numbers else a for i, a in enumerate(args)
-        ]
+        tensors = list(args)
+        for position, value in enumerate(args):
+            if position in self._operands and type(value) in _NUMBERS:
+                tensors[position] = torch.tensor(value, dtype=_NUMBERS[type(value)])
         return self._overload(*tensors, **kwargs)
+
+
+class Call:
+    """One call of an operator that writes."""
+
+    __slots__ = ("args", "kwargs", "operator", "targets")
+
+    def __init__(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.operator = operator
+        self.args = args
+        self.kwargs = kwargs
+        self.targets = operator.targets(args, kwargs)
+
+    def result_in_place(self) -> Any:
+        """What the call returns: the tensors that it writes, if anything."""
+        if self.operator.results == 1:
+            return self.targets[0]
+        return tuple(self.targets[: self.operator.results]) or None
 
 
 def _kernel(schema: Any) -> Callable[..., Any]:
@@ -86,9 +119,12 @@ def _kernel(schema: Any) -> Callable[..., Any]:
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         nonlocal operator
-        operator = operator or Operator(schema)
-        with exclude_keys(KEY_SET), no_torch_function():
-            return _handlers[-1](operator, args, kwargs) if _handlers else operator(args, kwargs)
+        if operator is None:
+            operator = Operator(schema)
+        with without_kernels(), no_torch_function():
+            if _handlers:
+                return _handlers[-1](Call(operator, args, kwargs))
+            return operator.call(args, kwargs)
 
     return kernel
 
@@ -100,35 +136,54 @@ def _full_name(schema: Any) -> str:
 @functools.cache
 def writing_schemas() -> list[Any]:
     found = []
-    dispatched = set(torch._C._dispatch_get_all_op_names())
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    for schema in torch._C._jit_get_all_schemas():
+    dispatched = set(_dispatched_names())
+    for schema in _all_schemas():
         namespace, _, name = schema.name.partition("::")
         if namespace != "aten" or name in _BOOKKEEPING or not (schema.is_mutable or name in BATCH_NORMS):
             continue
         full = _full_name(schema)
         # A composite operator writes through the operators that it calls.
-        if full in dispatched and not has_kernel(full, "CompositeImplicitAutograd"):
+        if full in dispatched and not _has_kernel(full, "CompositeImplicitAutograd"):
             dispatched.remove(full)
             found.append(schema)
     return found
 
 
 @contextmanager
-def _library(namespace: str) -> Iterator[torch.library.Library]:
-    library = torch.library.Library(namespace, "IMPL")
+def _registered(kernels: dict[str, Callable[..., Any]]) -> Iterator[None]:
+    library = torch.library.Library("aten", "IMPL")
     try:
-        yield library
+        for name, kernel in kernels.items():
+            library.impl(name, kernel, KEY_NAME)
+        yield
     finally:
-        library._destroy()
+        _destroy(library)
+
+
+def _kernels(reshaping: bool) -> dict[str, Callable[..., Any]]:
+    schemas = [schema for schema in writing_schemas() if (schema.name in _RESHAPING) == reshaping]
+    return {_full_name(schema): _kernel(schema) for schema in schemas}
+
+
+@contextmanager
+def _for_writes() -> Iterator[None]:
+    fallback = _new_library("IMPL", "_", "")  # `Library.fallback` is new in torch 2.5
+    fallback.fallback_fallthrough(KEY_NAME)
+    try:
+        with _registered(_kernels(reshaping=False)):
+            yield
+    finally:
+        fallback.reset()
 
 
 class _Shared:
     """A context that may be nested. The first user enters it, and the last one leaves."""
 
     def __init__(self, context: Callable[[], AbstractContextManager[None]]) -> None:
-        self._context, self._stack = context, ExitStack()
-        self._users, self._lock = 0, threading.Lock()
+        self._context = context
+        self._stack = ExitStack()
+        self._users = 0
+        self._lock = threading.Lock()
 
     def __enter__(self) -> None:
         with self._lock:
@@ -143,20 +198,9 @@ class _Shared:
                 self._stack.close()
 
 
-@contextmanager
-def _registered(reshaping: bool) -> Iterator[None]:
-    with _library("_") as everything, _library("aten") as aten:
-        if not reshaping:
-            everything.fallback(torch.library.fallthrough_kernel, KEY_NAME)
-        for schema in writing_schemas():
-            if (schema.name in _RESHAPING) == reshaping:
-                aten.impl(_full_name(schema), _kernel(schema), KEY_NAME)
-        yield
-
-
-# The kernels lie dormant until a thread enters `enabled`.
-installed = _Shared(functools.partial(_registered, reshaping=False))
-installed_for_reshaping = _Shared(functools.partial(_registered, reshaping=True))
+# The kernels lie dormant until a thread enters `modes.with_kernels`.
+installed = _Shared(_for_writes)
+installed_for_reshaping = _Shared(lambda: _registered(_kernels(reshaping=True)))
 
 
 @contextmanager
@@ -169,22 +213,21 @@ def handled_by(handler: Handler) -> Iterator[None]:
             _handlers.remove(handler)
 
 
-def enabled() -> Any:
-    return include_key(KEY)
-
-
-@contextmanager
-def intercepted(kernels: dict[str, Callable[..., Any]]) -> Iterator[None]:
+def intercepted(kernels: dict[str, Callable[..., Any]]) -> AbstractContextManager[None]:
     """Gives further aten operators a kernel, by overload name."""
 
     def guarded(kernel: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            with exclude_keys(KEY_SET), no_torch_function():
+            with without_kernels(), no_torch_function():
                 return kernel(*args, **kwargs)
 
         return call
 
-    with _library("aten") as aten:
-        for name, kernel in kernels.items():
-            aten.impl(name, guarded(kernel), KEY_NAME)
-        yield
+    return _registered({name: guarded(kernel) for name, kernel in kernels.items()})
+
+
+def around_recurrent_cells(around: Callable[..., Any]) -> ExitStack:
+    stack = ExitStack()
+    for around_cell in _around_cells:
+        stack.enter_context(around_cell(around))
+    return stack

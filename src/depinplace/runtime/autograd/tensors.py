@@ -1,17 +1,33 @@
-"""Finds tensors among the user's values, without running any of the user's code."""
+"""What the runtime asks of a tensor, and how it finds tensors without running any of the user's code."""
 
 from __future__ import annotations
 
+import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
 import torch
 
-_MOST_ITEMS = 256
+from depinplace.runtime.autograd import graph, private
+from depinplace.runtime.autograd.transforms import is_transformed, unwrapped
+
 CONTAINERS = (list, tuple, dict, deque)
 BEFORE_WRITE = "_depinplace_before_write"  # an attribute: the values that a leaf has in a repaired program
+NO_STORAGE = 0  # stands for the storage of all sparse and other opaque tensors
+_MOST_ITEMS = 256
+
+version_of: Callable[[torch.Tensor], int] = private.getter("Tensor._version")
+base_of: Callable[[torch.Tensor], torch.Tensor | None] = private.getter("Tensor._base")
+address_of: Callable[[Any], int] = private.getter("UntypedStorage._cdata")
+set_data = private.fetch("Tensor.data").__set__  # fetched before the tracer replaces the property
+
+_gradient_hooks = private.getter("Tensor._backward_hooks")
+_tensor_owners = private.optional("Tensor._use_count")
+_storage_owners = private.fetch("_C._storage_Use_Count")
+_dispatch_keys = private.fetch("_C._dispatch_keys")
+_PYTHON_KEY = private.fetch("_C.DispatchKey.Python")
 
 
 def is_tensor(value: Any) -> bool:
@@ -25,6 +41,70 @@ def tensors_in(value: Any, depth: int = 2) -> Iterator[torch.Tensor]:
         yield value
     elif depth and issubclass(type(value), CONTAINERS):
         items = dict.values(value) if isinstance(value, dict) else value
-        tail = islice(reversed(items), min(max(len(items) - _MOST_ITEMS, 0), _MOST_ITEMS))
+        beyond_head = max(len(items) - _MOST_ITEMS, 0)
+        tail = islice(reversed(items), min(beyond_head, _MOST_ITEMS))
         for item in (*islice(items, _MOST_ITEMS), *tail):
             yield from tensors_in(item, depth - 1)
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    try:
+        return address_of(tensor.untyped_storage())
+    except (RuntimeError, NotImplementedError):
+        return storage_key(unwrapped(tensor)) if is_transformed(tensor) else NO_STORAGE
+
+
+def root_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The base of a view, or else the tensor itself."""
+    base = base_of(tensor)
+    return tensor if base is None else base
+
+
+def is_expanded(tensor: torch.Tensor) -> bool:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return False
+    return any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def is_newest(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is the result of the operation that is running."""
+    if base_of(tensor) is not None:  # asking a view for its node can rebuild its history
+        return False
+    node = tensor.grad_fn
+    return node is not None and graph.sequence_number(node) == graph.next_sequence_number() - 1
+
+
+def has_other_owners(gradient: torch.Tensor) -> bool:
+    """For the argument of a Python backward. The engine and Python account for three references."""
+    if _tensor_owners is None:  # it may have, and repeating the pass shows whether that matters
+        return True
+    return bool(_tensor_owners(gradient) + _storage_owners(storage_key(gradient)) > 3)
+
+
+def has_storage_to_itself(tensor: torch.Tensor) -> bool:
+    """The storage's own Python object accounts for one reference."""
+    return bool(_storage_owners(storage_key(tensor)) <= 2)
+
+
+def has_hooks(tensor: torch.Tensor) -> bool:
+    """Whether a backward pass calls Python when it reaches the tensor."""
+    return bool(_gradient_hooks(tensor) or getattr(tensor, "_post_accumulate_grad_hooks", None))
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a DTensor, or else the tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's values are out of plain reach: inside a torch.func transform, or a wrapper subclass."""
+    return is_transformed(tensor) or _dispatch_keys(tensor).has(_PYTHON_KEY)
+
+
+def grad_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """`.grad` without the warning for a leaf that is playing its own copy."""
+    if tensor.grad_fn is None:
+        return tensor.grad
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return tensor.grad

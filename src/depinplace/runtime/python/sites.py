@@ -10,11 +10,15 @@ import re
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from types import CodeType, FrameType
 
 from depinplace.protocol.programs import is_notebook
+from depinplace.runtime.python import written_cells
+from depinplace.runtime.python.positions import positions
 from depinplace_codemods.facts.places import Site, Unit
 
 _PACKAGE = str(Path(__file__).resolve().parents[2])
@@ -71,6 +75,8 @@ class _Units(dict[str, Unit | None]):
         path = os.path.realpath(filename)
         if filename.startswith("<") or is_notebook(filename) or is_within(path, [_PACKAGE]):
             return None
+        if not is_installed(path) and (written := written_cells.cell_of(path)):
+            return written
         own = not is_installed(path) and (not self._roots or is_within(path, self._roots))
         return Unit(path) if own or is_within(path, self._libraries) else None
 
@@ -93,20 +99,41 @@ class Sites:
         self._by_instructions: dict[tuple[int, ...], CallPath] = {}
         self._by_sites: dict[tuple[Site, ...], CallPath] = {}
         self._positions: dict[int, tuple[CodeType, list[tuple[int | None, ...]]]] = {}
+        self._handed_over: tuple[FrameType, Callable[[], object]] | None = None
+
+    @contextmanager
+    def continued_on_other_threads(
+        self, caller: FrameType, is_its_work: Callable[[], object]
+    ) -> Iterator[None]:
+        """A GPU's backward runs on a thread of autograd's own. There, the stack goes on at the waiting caller."""
+        self._handed_over = caller, is_its_work
+        try:
+            yield
+        finally:
+            self._handed_over = None
+
+    def _waiting_caller(self) -> FrameType | None:
+        handed_over = self._handed_over
+        if handed_over is None or not is_native_thread():
+            return None
+        caller, is_its_work = handed_over
+        return caller if is_its_work() else None
 
     def frames(self, start: FrameType | None = None) -> list[FrameType]:
-        return [frame for frame in outward(start or sys._getframe()) if self.units[frame.f_code.co_filename]]
+        stack = (*outward(start or sys._getframe()), *outward(self._waiting_caller()))
+        return [frame for frame in stack if self.units[frame.f_code.co_filename]]
 
     def current(self) -> CallPath:
         # Runs for every saved tensor. Code objects hash slowly, so they go by id, kept alive in _positions.
         units = self.units
         instructions: list[int] = []
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None:
-            code = frame.f_code
-            if units[code.co_filename]:
-                instructions += (id(code), frame.f_lasti)
-            frame = frame.f_back
+        frame: FrameType | None
+        for frame in (sys._getframe(1), self._handed_over and self._waiting_caller()):
+            while frame is not None:
+                code = frame.f_code
+                if units[code.co_filename]:
+                    instructions += (id(code), frame.f_lasti)
+                frame = frame.f_back
         key = tuple(instructions)
         path = self._by_instructions.get(key)
         if path is None:
@@ -119,7 +146,7 @@ class Sites:
     def site(self, frame: FrameType) -> Site:
         code = frame.f_code
         if id(code) not in self._positions:
-            self._positions[id(code)] = code, list(code.co_positions())
+            self._positions[id(code)] = code, positions(code)
         line, end_line, column, end_column = self._positions[id(code)][1][frame.f_lasti // 2]
         line = line or frame.f_lineno or code.co_firstlineno
         unit = self.units[code.co_filename] or Unit(os.path.realpath(code.co_filename))
@@ -135,6 +162,11 @@ class Sites:
             if not is_machinery(filename) and not filename.startswith("<"):
                 return self.site(frame)
         return None
+
+
+def is_native_thread() -> bool:
+    """Whether C++ started this thread, so that it has none of the user's frames at its bottom."""
+    return type(threading.current_thread()).__name__ == "_DummyThread"
 
 
 def outward(frame: FrameType | None) -> Iterator[FrameType]:

@@ -9,10 +9,9 @@ from types import FunctionType, MethodType
 from typing import Any
 
 import torch
-from torch.nn.modules.batchnorm import _NormBase
 from torch.utils.checkpoint import CheckpointFunction
 
-from depinplace.runtime.autograd import internals
+from depinplace.runtime.autograd import modes, saving
 from depinplace.runtime.autograd.tensors import is_tensor, tensors_in
 from depinplace.runtime.python.patches import replaced
 from depinplace.runtime.tracing.saved import Saved, Writer, same_values
@@ -24,7 +23,9 @@ def captured(function: Any, depth: int = 3) -> Iterator[torch.Tensor]:
     yield from tensors_in(function)
     if isinstance(function, torch.nn.Module):
         # In training, a normalisation writes its statistics and does not read them.
-        for module in (m for m in function.modules() if not (isinstance(m, _NormBase) and m.training)):
+        for module in function.modules():
+            if isinstance(module, saving.Normalisation) and module.training:
+                continue
             yield from filter(is_tensor, vars(module).values())
             yield from module.buffers(recurse=False)
         yield from function.parameters()
@@ -46,8 +47,11 @@ def _members(function: Any) -> Iterator[Any]:
 
 
 def writers_of(watched: Sequence[Saved]) -> list[Writer]:
-    changed = (s for s in watched if s.differs())
-    return list(dict.fromkeys(writer for saved in changed for writer in saved.writers()))
+    writers = []
+    for saved in watched:
+        if saved.differs():
+            writers += saved.writers()
+    return list(dict.fromkeys(writers))
 
 
 def is_repeated(recomputed: torch.Tensor, saved: Saved) -> bool:
@@ -55,12 +59,10 @@ def is_repeated(recomputed: torch.Tensor, saved: Saved) -> bool:
     original = saved.original
     if saved.unused or same_values(recomputed, original):
         return True
-    if not original.is_floating_point() or (recomputed.shape, recomputed.dtype) != (
-        original.shape,
-        original.dtype,
-    ):
+    is_alike = recomputed.shape == original.shape and recomputed.dtype == original.dtype
+    if not is_alike or not original.is_floating_point():
         return False
-    with internals.unobserved():
+    with modes.unobserved():
         allowed = 16 * torch.finfo(original.dtype).eps * original.abs().max()
         return bool((recomputed - original).abs().max() <= allowed)
 
@@ -81,9 +83,8 @@ class _Compared:
             return result
         for output, first in zip(outputs, self._first, strict=False):
             if not is_repeated(output, first):
-                self._tracer.hit(
-                    first, output, raises=False, writers=writers_of(self._captured), bridged=False
-                )
+                writers = writers_of(self._captured)
+                self._tracer.hit(first, output, raises=False, writers=writers, bridged=False)
                 break
         return result
 

@@ -11,10 +11,18 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction, FunctionCtx
 
-from depinplace.runtime.autograd import internals
-from depinplace.runtime.autograd.tensors import is_tensor, tensors_in
+from depinplace.runtime.autograd import saving
+from depinplace.runtime.autograd.tensors import (
+    NO_STORAGE,
+    has_other_owners,
+    is_expanded,
+    is_tensor,
+    is_wrapper,
+    storage_key,
+    tensors_in,
+)
 from depinplace.runtime.python.patches import replaced, wrapped
-from depinplace.runtime.tracing.saved import Saved, is_expanded
+from depinplace.runtime.tracing.saved import Saved
 from depinplace.runtime.tracing.tracer import Tracer
 
 _KEPT = "_depinplace_kept"
@@ -29,7 +37,7 @@ class CustomFunctions:
         self._watched: set[type] = set()
 
     def installed(self) -> ExitStack:
-        self._stack.enter_context(internals.around_functions(self._apply))
+        self._stack.enter_context(saving.around_functions(self._apply))
         self._stack.enter_context(_keeping_attributes())
         return self._stack
 
@@ -39,22 +47,29 @@ class CustomFunctions:
         if code is None or not self._tracer.sites.units[code.co_filename]:
             return result
         outputs = list(tensors_in(result))
-        context = next((t.grad_fn for t in outputs if type(t.grad_fn) is function._backward_cls), None)
-        if context is not None:
-            vars(context)[_KEPT] = self._watch(context, [*tensors_in(args), *outputs])
-            if function not in self._watched:
-                self._watched.add(function)
-                around = functools.wraps(function.backward)(
-                    functools.partial(self._backward, function.backward)
-                )
-                self._stack.enter_context(replaced(function, "backward", staticmethod(around)))
+        for output in outputs:
+            context = output.grad_fn
+            if type(context) is saving.context_class(function):
+                vars(context)[_KEPT] = self._watch(context, [*tensors_in(args), *outputs])
+                self._wrap_backward(function)
+                break
         return result
+
+    def _wrap_backward(self, function: Any) -> None:
+        if function not in self._watched:
+            self._watched.add(function)
+            around = functools.partial(self._backward, function.backward)
+            functools.update_wrapper(around, function.backward)
+            self._stack.enter_context(replaced(function, "backward", staticmethod(around)))
 
     def _watch(self, context: Any, tensors: list[torch.Tensor]) -> _Kept:
         """Only activations. A scale or an accumulator may be meant to change, and a leaf has to stay itself."""
-        activations = {internals.storage_key(t) for t in tensors if not t.is_leaf} - {internals.NO_STORAGE}
-        held = (tensor for value in vars(context).values() for tensor in _items(value) if is_tensor(tensor))
-        kept = [tensor for tensor in held if internals.storage_key(tensor) in activations]
+        activations = {storage_key(tensor) for tensor in tensors if not tensor.is_leaf} - {NO_STORAGE}
+        kept = []
+        for value in vars(context).values():
+            for item in _items(value):
+                if is_tensor(item) and storage_key(item) in activations:
+                    kept.append(item)
         return dict(zip(map(id, kept), self._tracer.watch_all(kept), strict=True))
 
     def _backward(self, backward: Callable[..., Any], context: Any, *gradients: Any) -> Any:
@@ -63,22 +78,24 @@ class CustomFunctions:
             return backward(context, *gradients)
         kept = attributes.pop(_KEPT)  # so that `super().backward` is not watched a second time
         changed = {key: saved for key, saved in kept.items() if saved.differs()}
-        stale = {
-            name: value for name, value in attributes.items() if any(id(i) in changed for i in _items(value))
-        }
-        attributes.update({name: self._as_forward_saw(value, changed) for name, value in stale.items()})
+        stale = {}
+        for name, value in list(attributes.items()):
+            if not changed.keys().isdisjoint(map(id, _items(value))):
+                stale[name] = value
+                attributes[name] = self._as_forward_saw(value, changed)
         try:
             return self._with_private_gradients(functools.partial(backward, context), gradients)
         finally:
-            attributes.update(stale, **{_KEPT: kept})
+            attributes.update(stale)
+            attributes[_KEPT] = kept
 
     def _as_forward_saw(self, value: Any, changed: _Kept) -> Any:
         if type(value) in (list, tuple):
             return type(value)(self._as_forward_saw(item, changed) for item in value)
-        if (
-            id(value) not in changed
-            or (old := self._tracer.hit(changed[id(value)], value, raises=False)) is value
-        ):
+        if id(value) not in changed:
+            return value
+        old = self._tracer.hit(changed[id(value)], value, raises=False)
+        if old is value:
             return value
         return old.detach().requires_grad_(value.requires_grad)
 
@@ -89,7 +106,8 @@ class CustomFunctions:
         watched = tracer.watch_all(copies.values())
         result = backward(*(copies.get(index, given) for index, given in enumerate(gradients)))
         for (index, copy), saved in zip(copies.items(), watched, strict=True):
-            saved.path, saved.is_gradient = tracer.sites.intern(()), True
+            saved.path = tracer.sites.intern(())
+            saved.is_gradient = True
             if saved.differs():
                 tracer.gradients_were_written = True
                 if tracer.hit(saved, copy, raises=False) is copy:
@@ -106,7 +124,7 @@ def _may_be_shared(gradient: Any) -> bool:
         return False
     if is_expanded(gradient):
         return False  # PyTorch itself refuses a write to an expanded gradient
-    return not internals.is_wrapper(gradient) and internals.has_other_owners(gradient)
+    return not is_wrapper(gradient) and has_other_owners(gradient)
 
 
 def _keeping_attributes() -> ExitStack:

@@ -1,36 +1,27 @@
-"""Turns the tracer's hits into faults, one for each pair of a write and a saved tensor."""
+"""Turns the tracer's hits into faults, one for each pair of a write and a saved tensor.
+
+A backward pass that frees a graph counts as a write here: it takes from a later pass what that one needs.
+"""
 
 from __future__ import annotations
 
 import re
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 
-from depinplace.runtime.autograd import events
-from depinplace.runtime.autograd.events import Pass
-from depinplace.runtime.python.sites import CallPath, error_is_expected
-from depinplace.runtime.tracing import silent_error
-from depinplace.runtime.tracing.facts.updates import Sequel, Spoiled, Updates
+from depinplace.runtime.autograd import graph
+from depinplace.runtime.python.sites import CallPath
+from depinplace.runtime.tracing.details import Witness, only_its_version_moved
+from depinplace.runtime.tracing.facts.updates import FaultyPass, Overwrite, Updates
 from depinplace.runtime.tracing.saved import Writer, describe
-from depinplace.runtime.tracing.tracer import Hit, Tracer
+from depinplace.runtime.tracing.silent_error import Damage
+from depinplace.runtime.tracing.tracer import Hit
 from depinplace_codemods.facts.faults import Backward, Fault, Frame, Kind
 
 _OPTIMISED_SCRIPT = "differentiable_graph"
-
-
-@dataclass(eq=False)
-class _Running:
-    """A backward pass in progress."""
-
-    this: Pass
-    path: CallPath
-    hits: list[Hit] = field(default_factory=list)
-    expects_error: bool | None = None
+_GPU_ONLY = "depinplace.gpu_only"  # in the metadata of a node that saves what a GPU's operator would
 
 
 @dataclass(eq=False)
@@ -42,159 +33,165 @@ class _Record:
     raises: bool = False
     holders: tuple[frozenset[str] | None, ...] | None = None
     count: int = 0
-    spoiled: Spoiled | None = None
+    overwrite: Overwrite | None = None
+    follows_step: bool = False  # an optimizer stepped between the pass that freed the graph and this one
 
 
 class Faults:
-    def __init__(self, tracer: Tracer, on_new: Callable[[], None]) -> None:
-        self._tracer, self._on_new = tracer, on_new
+    def __init__(self, updates: Updates, damage: Damage, on_new: Callable[[], None]) -> None:
+        self._updates = updates
+        self._damage = damage
+        self._on_new = on_new
         self._records: dict[tuple[Writer | None, CallPath, CallPath | None], _Record] = {}
-        self._refused: dict[Any, Fault] = {}
-        self._running: dict[int, _Running] = {}
-        self._updates, self._damage = Updates(tracer, on_new), silent_error.Damage()
+        self._refused: dict[object, Fault] = {}
         self.on_unknown_write: Callable[[CallPath], None] = lambda path: None
-        tracer.on_hit = self._hit
-
-    def collecting(self) -> ExitStack:
-        stack = ExitStack()
-        stack.enter_context(events.on_backward(self._backward))
-        stack.enter_context(self._updates.watching())
-        stack.enter_context(self._damage.watching())
-        return stack
 
     def report_refused(self, fault: Fault) -> None:
-        key = fault.kind, tuple(frame.site for frame in fault.written), fault.write and fault.write.layer
+        stack = fault.written or fault.saved or (fault.backward.stack if fault.backward else ())
+        holders = None if fault.write else fault.saved[:1]
+        key = fault.kind, tuple(frame.site for frame in stack), fault.write and fault.write.layer, holders
         known = self._refused.get(key)
-        self._refused[key] = replace(known, count=known.count + 1) if known else fault
-        if not known:
+        if known:
+            self._refused[key] = replace(
+                known, count=known.count + 1, bridged=known.bridged and fault.bridged
+            )
+        else:
+            self._refused[key] = fault
             self._on_new()
 
-    def found(self) -> list[Fault]:
-        records = [
-            r for r in list(self._records.values()) if r.raises or not self._damage.is_harmless(r.writer)
-        ]
-        # A gradient that only looks shared is common. Alone, a plain run can tell; beside other faults, nothing can.
-        sure = [r for r in records if not r.fault.is_gradient or self._damage.largest(r.writer)]
-        records = sure if sure or self._refused else records
-        explained = {record.saved for record in records if record.writer}
-        records = [
-            record for record in records if record.writer or record.raises or record.saved not in explained
-        ]
-        # TorchScript's optimised graph saves again, with no line, what its first calls saved with one.
-        placed = {record.writer for record in records if record.fault.saver != _OPTIMISED_SCRIPT}
-        records = [r for r in records if r.fault.saver != _OPTIMISED_SCRIPT or r.writer not in placed]
-        return [*self._refused.values(), *map(self._fault, records)]
+    def report_hits(self, hits: list[Hit], witness: Witness) -> None:
+        """All the hits of one backward pass, once it has ended."""
+        known = len(self._records)
+        faulty_pass = self._faulty_pass(hits, witness)
+        for hit in hits:
+            for writer in hit.culprits:
+                record = self._record_for(hit, writer, witness)
+                if faulty_pass and witness.path and writer and _follows_the_loop(writer):
+                    record.overwrite = record.overwrite or Overwrite(faulty_pass)
+                    if record.overwrite.faulty_pass is faulty_pass:
+                        self._updates.note(record.overwrite, hit, witness.path)
+                _add(record, hit)
+        if len(self._records) > known:
+            self._on_new()
 
-    def _hit(self, hit: Hit) -> bool:
-        if self._damage.exposed is not None:
-            return not hit.raises and not self._damage.exposed.isdisjoint(hit.culprits)
-        # A GPU runs backward on a thread of its own.
-        running = self._running.get(threading.get_ident()) or next(iter(self._running.values()), None)
-        if running is None:
-            self._record(hit, None)
-            return False
-        if running.expects_error is None:
-            running.expects_error = error_is_expected(running.this.frame)
-        if not running.expects_error:
-            running.hits.append(hit)
-        elif hit.raises:
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an inplace "
-                f"operation: [{hit.saved.tensor.type()} {list(hit.saved.tensor.shape)}] is at version "
-                f"{hit.saved.tensor._version}; expected version {hit.saved.version} instead."
-            )
-        return running.expects_error
-
-    @contextmanager
-    def _backward(self, this: Pass) -> Iterator[None]:
-        tracer, known = self._tracer, len(self._records)
-        running = self._running[threading.get_ident()] = _Running(this, tracer.current_path())
-        tracer.writers.backward_path = running.path
-        self._updates.backward_started()
-        if tracer.gradients_were_written or any(map(silent_error.is_changed_silently, list(tracer.copied))):
-            this.keep_graph = True  # to measure the damage afterwards
-        try:
-            yield
-            if this.keep_graph:
-                silent = {
-                    writer
-                    for hit in running.hits
-                    if hit.bridged and not hit.raises
-                    for writer in hit.culprits
-                }
-                self._damage.measure(this, silent)
-        finally:
-            del self._running[threading.get_ident()]
-            tracer.writers.backward_path = None
-            tracer.backward_finished()
-            sequel = self._sequel(running)
-            for hit in running.hits:
-                self._record(hit, running, sequel)
-            self._updates.backward_finished(running.path)
-            if len(self._records) > known:
-                self._on_new()
-
-    def _sequel(self, running: _Running) -> Sequel | None:
+    def _faulty_pass(self, hits: list[Hit], witness: Witness) -> FaultyPass | None:
         """Only for a pass that met an update for the first time, as it walks the graph."""
-        keys = ((writer, hit.saved.path, running.path) for hit in running.hits for writer in hit.writers)
-        new = {key[0] for key in keys if key[0].facts.is_update and key not in self._records}
-        return self._updates.sequel_of(running.this, new) if new else None
+        new = set()
+        for hit in hits:
+            for writer in filter(_follows_the_loop, hit.writers):
+                if (writer, hit.saved.path, witness.path) not in self._records:
+                    new.add(writer)
+        if not new or witness.this is None:
+            return None
+        return self._updates.faulty_pass(witness.this, new)
 
-    def _record(self, hit: Hit, running: _Running | None, sequel: Sequel | None = None) -> None:
+    def _record_for(self, hit: Hit, writer: Writer | None, witness: Witness) -> _Record:
         saved = hit.saved
-        for writer in hit.culprits:
-            key = writer, saved.path, running.path if running else None
-            record = self._records.get(key)
-            if record is None:
-                fault = Fault(
-                    Kind.OVERWRITTEN,
-                    None,
-                    saver=_operation(hit.node),
-                    tensor=describe(saved.tensor),
-                    is_gradient=saved.is_gradient,
-                )
-                record = self._records[key] = _Record(*key, fault)
-                if writer is None and saved.watch.shared:
-                    self.on_unknown_write(saved.path)
-            if running and sequel and writer and writer.facts.is_update:
-                record.spoiled = record.spoiled or Spoiled(sequel)
-                if record.spoiled.sequel is sequel:
-                    self._updates.note(record.spoiled, hit, running.path)
-            record.count += 1
-            record.raises |= hit.raises
-            if not hit.bridged:
-                record.fault = replace(record.fault, bridged=False)
-            if (seen := saved.inspection) is not None:
-                record.holders = tuple(map(_union, record.holders or seen.holders, seen.holders))
-                record.fault = replace(
-                    record.fault, saved_result=seen.is_result, saved_in_library=seen.in_library
-                )
+        key = writer, saved.path, witness.path
+        if key not in self._records:
+            gpu_operator = hit.node.metadata.get(_GPU_ONLY) if hit.node else None
+            fault = Fault(
+                Kind.FREED if writer and writer.frees else Kind.OVERWRITTEN,
+                None,
+                saver=gpu_operator or _operation(hit.node),
+                tensor=describe(saved.tensor),
+                is_gradient=saved.is_gradient,
+                only_on_gpu=bool(gpu_operator),
+                details=witness.details(saved, writer),
+            )
+            self._records[key] = _Record(*key, fault)
+            if writer is None and saved.is_shared:
+                self.on_unknown_write(saved.path)
+        return self._records[key]
+
+    def found(self) -> list[Fault]:
+        records = self._harmful(list(self._records.values()))
+        records = _without_echoes(records)
+        faults = {record: self._fault(record) for record in records}
+        # Where a freed graph has outlived a step too, its stale weights are the fault to repair.
+        stale = {record.backward for record, fault in faults.items() if fault.kind is Kind.STALE}
+        found = list(self._refused.values())
+        for record, fault in faults.items():
+            if not (fault.kind is Kind.FREED and record.follows_step and record.backward in stale):
+                found.append(fault)
+        return found
+
+    def _harmful(self, records: list[_Record]) -> list[_Record]:
+        harmful, certain = [], []
+        for record in records:
+            if record.raises or not self._damage.is_harmless(record.writer):
+                harmful.append(record)
+                if not record.fault.is_gradient or self._damage.largest(record.writer):
+                    certain.append(record)
+        # A gradient that only looks shared is common. Alone, a plain run can tell; beside other faults, nothing can.
+        return certain if certain or self._refused else harmful
 
     def _fault(self, record: _Record) -> Fault:
         writer = record.writer
-        fault = replace(
-            record.fault,
-            kind=Kind.OVERWRITTEN if record.raises else Kind.SILENT,
-            write=writer.facts if writer else None,
-            saved=tuple(map(Frame, record.saved.sites, record.holders or [None] * len(record.saved.sites))),
-            backward=Backward(tuple(map(Frame, record.backward.sites))) if record.backward else None,
-            count=record.count,
-            gradient_error=None if record.raises else self._damage.largest(writer),
-        )
-        return self._updates.refined(fault, writer, record.spoiled) if writer and record.spoiled else fault
+        holders = record.holders or [None] * len(record.saved.sites)
+        saved = tuple(map(Frame, record.saved.sites, holders))
+        fault = replace(record.fault, saved=saved, count=record.count)
+        if writer:
+            fault = replace(fault, write=writer.facts)
+        if not record.raises:
+            fault = replace(fault, kind=Kind.SILENT, gradient_error=self._damage.largest(writer))
+        if record.backward:
+            fault = replace(fault, backward=Backward(tuple(map(Frame, record.backward.sites))))
+        if writer and record.overwrite:
+            fault = self._updates.refined(fault, writer, record.overwrite)
+        return replace(fault, kind=Kind.FREED) if writer and writer.frees else fault
+
+
+def _follows_the_loop(writer: Writer) -> bool:
+    """Whether the rules need to know the training loop around this writer."""
+    return writer.facts.is_update or writer.frees
+
+
+def _add(record: _Record, hit: Hit) -> None:
+    changes: dict[str, object] = {}
+    fault = record.fault
+    record.count += 1
+    record.raises |= hit.raises
+    record.follows_step |= hit.follows_step
+    if hit.was_freed and not fault.graph_was_freed:
+        changes["graph_was_freed"] = True
+    if not hit.bridged and fault.bridged:
+        changes["bridged"] = False
+    if fault.details.is_disjoint and not only_its_version_moved(hit.saved):
+        changes["details"] = replace(fault.details, is_disjoint=False)
+    if (seen := hit.saved.inspection) is not None:
+        record.holders = tuple(map(_union, record.holders or seen.holders, seen.holders))
+        changes.update(saved_result=seen.is_result, saved_in_library=seen.in_library)
+    if changes:
+        record.fault = replace(fault, **changes)  # type: ignore[arg-type]
+
+
+def _without_echoes(records: list[_Record]) -> list[_Record]:
+    """Leaves out the records that say again, with fewer places, what another one says."""
+    explained = {record.saved for record in records if record.writer}
+    placed = {record.writer for record in records if record.fault.saver != _OPTIMISED_SCRIPT}
+    kept = []
+    for record in records:
+        if record.writer is None and not record.raises and record.saved in explained:
+            continue
+        # TorchScript's optimised graph saves again, with no line, what its first calls saved with one.
+        if record.fault.saver == _OPTIMISED_SCRIPT and record.writer in placed:
+            continue
+        kept.append(record)
+    return kept
 
 
 def _union(first: frozenset[str] | None, second: frozenset[str] | None) -> frozenset[str] | None:
-    return first if second is None else second | (first or second)
+    if first is None or second is None:
+        return second if first is None else first
+    return first | second
 
 
-def _operation(node: Any) -> str:
+def _operation(node: graph.Node | None) -> str:
     """`NativeBatchNormBackward0` becomes `native_batch_norm`."""
     if node is None:
         return ""
     name = re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])
-    return name if isinstance(node, torch.autograd.function.BackwardCFunction) else _snake_case(name)
-
-
-def _snake_case(name: str) -> str:
+    if isinstance(node, torch.autograd.function.BackwardCFunction):
+        return name
     return re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", name).lower()

@@ -1,4 +1,10 @@
-"""Keeps the tracer's saved-tensor hooks in force beside the user's own, checkpoints and torch.func."""
+"""Keeps the tracer's saved-tensor hooks in force beside the user's own, checkpoints and torch.func.
+
+Only the innermost pair of hooks runs, so each pair that the user pushes is wrapped together with ours.
+
+torch.func refuses to run under any hook. So ours step aside for it, and PyTorch checks versions itself. In a
+further run with `inside_transforms` they stay, and save a copy of every tensor inside a transform.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +15,8 @@ from typing import Any
 
 import torch
 
-from depinplace.runtime.autograd import internals, kernels
-from depinplace.runtime.autograd.tensors import is_tensor
+from depinplace.runtime.autograd import modes, saving, transforms
+from depinplace.runtime.autograd.tensors import is_tensor, storage_key
 from depinplace.runtime.python.patches import in_new_threads
 from depinplace.runtime.tracing import checkpoints
 from depinplace.runtime.tracing.saved import Saved, same_values
@@ -21,6 +27,7 @@ class _Thread(threading.local):
     entered = False
     user_hooks = 0
     suspended = False
+    transforms = 0  # that our hooks have followed into
     # Of the checkpoint that is being entered.
     keywords: tuple[Saved, ...] = ()
     captured: tuple[Saved, ...] = ()
@@ -30,12 +37,18 @@ class Hooks:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._thread = _Thread()
+        self._inside_transforms = False
+
+    @property
+    def are_suspended(self) -> bool:
+        return self._thread.suspended
 
     @contextmanager
-    def installed(self) -> Iterator[None]:
+    def installed(self, inside_transforms: bool) -> Iterator[None]:
+        self._inside_transforms = inside_transforms
         with (
-            internals.around_hook_stack(self._push, self._pop, self._disable, self._enable),
-            internals.on_checkpoint(self._checkpoint),
+            saving.around_hook_stack(self._push, self._pop, self._disable, self._enable),
+            saving.on_checkpoint(self._checkpoint),
             checkpoints.comparing_reentrant(self._tracer),
             in_new_threads(self._in_this_thread),
             self._in_this_thread(),
@@ -44,49 +57,46 @@ class Hooks:
 
     @contextmanager
     def _in_this_thread(self) -> Iterator[None]:
-        internals.push_hooks(self._tracer.pack, self._tracer.unpack)
+        saving.push_hooks(self._tracer.pack, self._tracer.unpack)
         self._thread.entered = True
         try:
-            with kernels.enabled():
+            with modes.with_kernels():
                 yield
         finally:
             self._thread.entered = False
-            internals.pop_hooks()
+            saving.pop_hooks()
 
     def _push(self, push: Any, pack: Callable[..., Any], unpack: Callable[..., Any]) -> None:
-        """Only the innermost hooks run, so the user's are wrapped together with ours."""
-        tracer = self._tracer
-        recomputes = getattr(pack, "__qualname__", "").startswith("_checkpoint_hook")
-        keywords, captured = self._thread.keywords, self._thread.captured
-        self._thread.keywords = self._thread.captured = ()
+        tracer, thread = self._tracer, self._thread
+        recomputes = saving.is_checkpoint_hook(pack)
+        keywords, captured = thread.keywords, thread.captured
+        thread.keywords = thread.captured = ()
 
         def pack_both(tensor: torch.Tensor) -> tuple[Saved, Any]:
-            return self._pack(tensor), pack(tensor)
+            saved = tracer.pack(tensor)
+            saved.under_hooks = True
+            return saved, pack(tensor)
 
         def unpack_both(packed: tuple[Saved, Any]) -> Any:
             saved, theirs = packed[0], unpack(packed[1])
+            tracer.note_use(saved)
             if recomputes:
                 return self._check_recomputed(saved, theirs, keywords, captured)
-            aliases = internals.storage_key(theirs) == saved.watch.key
-            if (
-                aliases
-                and not saved.unused
-                and saved.copy is not None
-                and not same_values(theirs, saved.copy)
-            ):
-                return tracer.hit(saved, theirs, raises=False)
-            return theirs
+            return self._check_unpacked(saved, theirs)
 
-        if getattr(pack, "__qualname__", "").startswith("_recomputation_hook"):
+        if saving.is_recomputation_hook(pack):
             push(pack, unpack)  # what it saves is checked against the first forward
         else:
             push(pack_both, unpack_both)
-        self._thread.user_hooks += 1
+        thread.user_hooks += 1
 
-    def _pack(self, tensor: torch.Tensor) -> Saved:
-        saved = self._tracer.pack(tensor)
-        saved.under_hooks = True
-        return saved
+    def _check_unpacked(self, saved: Saved, theirs: torch.Tensor) -> torch.Tensor:
+        """Hooks that keep the tensor itself, and not a copy, hand a later write on to backward."""
+        if saved.copy is None or saved.unused or storage_key(theirs) != saved.key:
+            return theirs
+        if same_values(theirs, saved.copy):
+            return theirs
+        return self._tracer.hit(saved, theirs, raises=False)
 
     def _check_recomputed(
         self, saved: Saved, recomputed: torch.Tensor, keywords: tuple[Saved, ...], captured: tuple[Saved, ...]
@@ -110,15 +120,36 @@ class Hooks:
             self._thread.captured = self._tracer.watch_all(checkpoints.captured(function))
 
     def _disable(self, disable: Any, *args: Any) -> None:
-        """torch.func refuses to run under any hook. Without ours, PyTorch checks versions itself."""
         thread = self._thread
-        if thread.entered and not thread.suspended and not thread.user_hooks:
-            internals.pop_hooks()
+        only_ours = thread.entered and not thread.suspended and not thread.user_hooks
+        if only_ours and self._inside_transforms:
+            saving.push_hooks(self._pack_in_transform, self._unpack_in_transform)
+            thread.transforms += 1
+            return
+        if only_ours and not thread.transforms:
+            saving.pop_hooks()
             thread.suspended = True
         disable(*args)
 
     def _enable(self, enable: Any) -> None:
+        thread = self._thread
         enable()
-        if self._thread.suspended:
-            self._thread.suspended = False
-            internals.push_hooks(self._tracer.pack, self._tracer.unpack)
+        if thread.transforms:
+            thread.transforms -= 1
+            saving.pop_hooks()
+        elif thread.suspended:
+            thread.suspended = False
+            saving.push_hooks(self._tracer.pack, self._tracer.unpack)
+
+    def _pack_in_transform(self, tensor: torch.Tensor) -> tuple[Saved, torch.Tensor | None]:
+        """The plain tensor inside the wrappers is watched as usual, and backward gets a copy in wrappers."""
+        with modes.no_transforms():
+            saved = self._tracer.pack(transforms.unwrapped(tensor))
+        if not transforms.is_transformed(tensor):
+            return saved, None
+        return saved, transforms.copy_for_saving(tensor)
+
+    def _unpack_in_transform(self, packed: tuple[Saved, torch.Tensor | None]) -> torch.Tensor:
+        saved, copy = packed
+        plain = self._tracer.unpack(saved)
+        return plain if copy is None else copy

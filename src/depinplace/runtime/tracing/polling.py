@@ -31,12 +31,12 @@ class Poller:
     def _poll(self, frame: FrameType) -> None:
         tracer = self._tracer
         for saved in list(tracer.copied):
-            watched = saved.path in self._suspects and saved.watch.shared and saved not in self._changed
+            watched = saved.path in self._suspects and saved.is_shared and saved not in self._changed
             if watched and not same_values(saved.tensor, saved.original):
                 self._changed.add(saved)
                 if not saved.writers() and self._previous:
                     tracer.tick += 1
-                    saved.watch.writes[self._writer()] = tracer.tick
+                    tracer.storages.start_log(saved).ticks[self._writer()] = tracer.tick
         inner, *outer = map(tracer.sites.site, tracer.sites.frames(frame))
         line = frame.f_lineno or inner.line
         self._previous = Site(inner.unit, line, line, function=inner.function), *outer

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
-from depinplace.runtime.autograd import internals
+from depinplace.runtime.autograd import modes
+from depinplace.runtime.autograd.tensors import local_part, version_of
 from depinplace.runtime.python.sites import CallPath
+from depinplace.runtime.tracing.naming import RunningLayer
 from depinplace_codemods.facts.faults import Write
 
 
@@ -24,6 +26,8 @@ class Writer:
     leaves: set[int] = field(default_factory=set)
     snapshot: Any = None
     snapshots: int = 0
+    layer: RunningLayer | None = None  # one with `inplace=True`
+    frees: bool = False  # it is a backward pass, which frees what it has used
 
 
 class Inspection(NamedTuple):
@@ -32,79 +36,58 @@ class Inspection(NamedTuple):
     holders: tuple[frozenset[str] | None, ...]  # per frame
     is_result: bool
     in_library: bool
+    layer: RunningLayer | None
 
 
-class Watch:
-    """A storage that holds saved tensors. It lives as long as they do.
+@dataclass(eq=False)
+class Use:
+    """A backward pass, as the tensors that it unpacks remember it."""
 
-    Writes are logged here, with the last tick of each writer. Logging them on each saved tensor would be
-    quadratic in the length of a recurrence.
+    freer: Writer | None = None  # set if the pass would have freed them, and we kept them
+    steps_before: int = 0
+
+
+class WriteLog:
+    """The writes to one storage. It lives as long as the saved tensors that they hit.
+
+    It has the last tick of each writer. Logging each write on each saved tensor would be quadratic in the
+    length of a recurrence.
     """
 
-    __slots__ = ("__weakref__", "base", "key", "shared", "uncopied", "writes")
+    __slots__ = ("__weakref__", "base", "ticks")
 
-    def __init__(self, key: int, tensor: torch.Tensor) -> None:
-        self.key = key
-        base = tensor._base
-        self.base = weakref.ref(tensor if base is None else base)
-        self.uncopied: list[weakref.ref[Saved]] = []
-        self.writes: dict[Writer, int] = {}
-        self.shared = False  # with numpy, whose writes no kernel sees
-
-    def take_uncopied(self) -> list[Saved]:
-        alive = [saved for reference in self.uncopied if (saved := reference()) is not None]
-        self.uncopied = []
-        return alive
-
-
-class Watches(dict[int, "weakref.ref[Watch]"]):
-    """By storage. WeakValueDictionary does the same in Python code, which is felt at every save."""
-
-    def find(self, key: int) -> Watch | None:
-        reference = self.get(key)
-        return None if reference is None else reference()
-
-    def add(self, key: int, tensor: torch.Tensor) -> Watch:
-        watch = Watch(key, tensor)
-        self[key] = weakref.ref(watch, functools.partial(self.pop, key))
-        return watch
+    def __init__(self, base: weakref.ref[torch.Tensor]) -> None:
+        self.base = base  # the tensor that owns the storage
+        self.ticks: dict[Writer, int] = {}
 
 
 class Saved:
-    """What autograd holds in place of a tensor that it saved."""
+    """What autograd holds in place of a tensor that it saved.
 
-    __slots__ = (
-        "__weakref__",
-        "copy",
-        "inspection",
-        "is_gradient",
-        "path",
-        "replacement",
-        "source",
-        "tensor",
-        "tick",
-        "under_hooks",
-        "unused",
-        "version",
-        "watch",
-    )
+    Most are never written to. So `Tracer.pack` sets the first fields itself, and the others stay the class's.
+    """
 
-    def __init__(self, tensor: torch.Tensor, path: CallPath, watch: Watch, tick: int) -> None:
-        # A detached alias shares storage and version, keeps today's shape, and makes no reference cycle.
-        self.tensor = tensor.detach()
-        self.version = tensor._version
-        self.source = weakref.ref(tensor)
-        self.path, self.watch, self.tick = path, watch, tick
-        self.copy: torch.Tensor | None = None
-        self.inspection: Inspection | None = None
-        self.replacement: tuple[Any, torch.Tensor] | None = None  # after `tensor.data = new`
-        self.under_hooks = False  # the user's own
-        self.is_gradient = False  # what a custom backward was given
-        self.unused = False  # train-mode BatchNorm saves its statistics and ignores them
+    tensor: torch.Tensor  # an alias, which shares storage and version, and makes no reference cycle
+    version: int
+    key: int  # of the storage
+    source: weakref.ref[torch.Tensor]  # the tensor itself
+    base: weakref.ref[torch.Tensor]  # the tensor itself, or what it is a view of
+    path: CallPath
+    tick: int
+
+    use: Use | None = None
+    copy: torch.Tensor | None = None
+    log: WriteLog | None = None
+    inspection: Inspection | None = None
+    replacement: tuple[Any, torch.Tensor] | None = None  # after `tensor.data = new`
+    is_shared = False  # with numpy, whose writes no kernel sees
+    under_hooks = False  # the user's own
+    is_gradient = False  # what a custom backward was given
+    unused = False  # train-mode BatchNorm saves its statistics and ignores them
 
     @property
     def moved(self) -> bool:
-        return self.tensor._version != self.version
+        return version_of(self.tensor) != self.version
 
     @property
     def original(self) -> torch.Tensor:
@@ -115,39 +98,98 @@ class Saved:
         return self.copy is not None and not same_values(self.tensor, self.copy)
 
     def keep_copy(self) -> None:
-        with torch.no_grad(), internals.exclude_keys(internals.KEY_SET):
+        with torch.no_grad(), modes.without_kernels(), modes.no_transforms():
             self.copy = _copy(self.tensor)
 
     def writers(self) -> list[Writer]:
         """Those that wrote since the tensor was saved, in order."""
-        later = [(tick, writer) for writer, tick in list(self.watch.writes.items()) if tick > self.tick]
-        return [writer for _, writer in sorted(later, key=lambda pair: pair[0])]
+        ticks = dict(self.log.ticks) if self.log else {}
+        later = [writer for writer, tick in ticks.items() if tick > self.tick]
+        return sorted(later, key=ticks.__getitem__)
+
+
+class Storages:
+    """The saved tensors by storage. It holds them weakly, so it knows which graphs are alive."""
+
+    def __init__(self) -> None:
+        self.uncopied: defaultdict[int, list[weakref.ref[Saved]]] = defaultdict(list)
+        self.logs: dict[int, weakref.ref[WriteLog]] = {}
+
+    def add(self, saved: Saved) -> None:
+        self.uncopied[saved.key].append(weakref.ref(saved))
+
+    def uncopied_on(self, key: int) -> list[Saved]:
+        return _alive(self.uncopied.get(key, []))
+
+    def take_uncopied(self, key: int) -> list[Saved]:
+        return _alive(self.uncopied.pop(key, []))
+
+    def log_on(self, key: int) -> WriteLog | None:
+        reference = self.logs.get(key)
+        return None if reference is None else reference()
+
+    def start_log(self, saved: Saved) -> WriteLog:
+        log = self.log_on(saved.key)
+        if log is None:
+            log = WriteLog(saved.base)
+            self.logs[saved.key] = weakref.ref(log)
+        saved.log = log
+        return log
+
+    def forget_dead(self) -> int:
+        """Returns how many saved tensors and logs are left."""
+        left = 0
+        for key, references in list(self.uncopied.items()):
+            # In place and from a snapshot, as another thread may be adding to it.
+            seen = len(references)
+            references[:seen] = [reference for reference in references[:seen] if reference() is not None]
+            left += len(references)
+            if not references:
+                self.uncopied.pop(key, None)
+        for key, log in list(self.logs.items()):
+            if log() is None:
+                self.logs.pop(key, None)
+        return left + len(self.logs)
+
+    def holds_any(self) -> bool:
+        for references in list(self.uncopied.values()):
+            for reference in references:
+                if reference() is not None:
+                    return True
+        self.uncopied.clear()
+        return any(log() is not None for log in list(self.logs.values()))
+
+
+def _alive(references: list[weakref.ref[Saved]]) -> list[Saved]:
+    return [saved for reference in references if (saved := reference()) is not None]
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
     if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_nested:
         return tensor.clone()
     # An expanded view stays expanded.
-    compact = tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())]
+    compact = tensor
+    for dimension, stride in enumerate(tensor.stride()):
+        if stride == 0 and tensor.size(dimension) > 1:
+            compact = compact.narrow(dimension, 0, 1)
     return compact.clone().expand(tensor.shape)
 
 
 def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
-    first, second = internals.local_part(first), internals.local_part(second)
+    first, second = local_part(first), local_part(second)
     if first.is_meta or first.is_nested or first.layout != torch.strided or type(first) is not torch.Tensor:
         return True  # only the version can speak for these
     if first.shape != second.shape or first.dtype != second.dtype or first.device != second.device:
         return False
-    with internals.unobserved():
-        return torch.equal(first, second) or bool(
-            ((first == second) | (first.isnan() & second.isnan())).all()
-        )
-
-
-def is_expanded(tensor: torch.Tensor) -> bool:
-    return any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    with modes.unobserved():
+        if torch.equal(first, second):
+            return True
+        both_nan = first.isnan() & second.isnan()
+        return bool(((first == second) | both_nan).all())
 
 
 def describe(tensor: torch.Tensor) -> str:
-    shape = "nested" if tensor.is_nested else "x".join(map(str, tensor.shape)) or "scalar"
-    return f"{str(tensor.dtype).removeprefix('torch.')}, {shape}"
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    if tensor.is_nested:
+        return f"{dtype}, nested"
+    return f"{dtype}, {'x'.join(map(str, tensor.shape)) or 'scalar'}"

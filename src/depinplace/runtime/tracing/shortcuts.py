@@ -1,21 +1,24 @@
 """Keeps the kernels out of stretches where only torch's own temporaries are written.
 
-Each call of a Python kernel costs tens of microseconds, and these stretches make most of the calls. If a
-saved tensor is written in one after all, its version still moves, and the run is repeated without shortcuts.
-The same goes for `resize_` and `as_strided_`, which have no kernel beside these shortcuts.
+Each call of a Python kernel costs tens of microseconds, and these stretches make most of the calls: a
+recurrent cell, a backward pass that calls no Python, and a step with no graph alive. If a saved tensor is
+written in one after all, its version still moves, and the run is repeated without shortcuts.
 """
 
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from threading import get_ident
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from depinplace.runtime.autograd import events, internals
+from depinplace.runtime.autograd import events, graph, kernels, modes
 from depinplace.runtime.autograd.events import Pass
+from depinplace.runtime.autograd.tensors import has_hooks, is_expanded
 from depinplace.runtime.python.patches import wrapped
+from depinplace.runtime.python.sites import CallPath
 from depinplace.runtime.tracing.tracer import Tracer
 
 
@@ -23,40 +26,69 @@ class Shortcuts:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._python_in_backward = False
+        self._passes_seen: set[CallPath] = set()
+        self._writable: dict[int, bool] = {}  # by the id of an optimizer
         self.cells = ExitStack()  # to be closed before TorchScript compiles, as it would meet the wrappers
 
     def installed(self) -> ExitStack:
         stack = ExitStack()
         enter = stack.enter_context
-        enter(self.cells).enter_context(internals.around_recurrent_cells(_without_kernels))
+        enter(self.cells).enter_context(kernels.around_recurrent_cells(self._cell))
         enter(events.on_backward(self._backward))
         enter(events.on_step(self._before_step, self._after_step))
         enter(wrapped(torch.autograd.function.BackwardCFunction, "__init__", self._note_python))
         enter(wrapped(torch.autograd.graph.saved_tensors_hooks, "__enter__", self._note_python))
         for name in ("register_hook", "register_post_accumulate_grad_hook"):
             enter(wrapped(torch.Tensor, name, self._note_python))
+        stack.callback(modes.suspend_kernels, False)
         return stack
+
+    def _cell(self, cell: Any, *args: Any, **kwargs: Any) -> Any:
+        """All that a cell saves comes from one line."""
+        tracer = self._tracer
+        tracer.pinned = get_ident(), None, tracer.current_path()
+        try:
+            with modes.without_kernels():
+                return cell(*args, **kwargs)
+        finally:
+            tracer.pinned = None
 
     def _note_python(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         self._python_in_backward = True
         return original(*args, **kwargs)
 
     def _backward(self, this: Pass) -> AbstractContextManager[Any]:
-        internals.set_excluded(False)  # a step may have ended in an exception
-        return nullcontext() if self._python_in_backward else internals.exclude_keys(internals.KEY_SET)
+        modes.suspend_kernels(False)  # a step may have ended in an exception
+        path = self._tracer.current_path()
+        if path not in self._passes_seen:  # a parameter's hooks may be older than a `trace()` block
+            self._passes_seen.add(path)
+            leaves = graph.leaves(graph.reachable(graph.root_nodes(this.roots)))
+            self._python_in_backward |= any(map(has_hooks, leaves))
+        return nullcontext() if self._python_in_backward else modes.without_kernels()
 
     def _before_step(self, optimizer: Optimizer) -> None:
-        """With no graph alive, a step can harm nothing. LBFGS goes on to run its closure again."""
-        is_plain = (
-            type(optimizer).__module__.startswith("torch.optim.") and type(optimizer).__name__ != "LBFGS"
-        )
-        if is_plain and not self._tracer.watches and not optimizer.defaults.get("differentiable"):
-            internals.set_excluded(True)
+        if _is_plain(optimizer) and self._is_writable(optimizer) and not self._tracer.storages.holds_any():
+            modes.suspend_kernels(True)
 
     def _after_step(self, optimizer: Optimizer) -> None:
-        internals.set_excluded(False)
+        modes.suspend_kernels(False)
+
+    def _is_writable(self, optimizer: Optimizer) -> bool:
+        """A write that PyTorch refuses has to pass a kernel, to be reported."""
+        if id(optimizer) not in self._writable:
+            parameters = events.parameters_of(optimizer)
+            self._writable[id(optimizer)] = not any(map(_is_refused, parameters))
+        return self._writable[id(optimizer)]
 
 
-def _without_kernels(cell: Any, *args: Any, **kwargs: Any) -> Any:
-    with internals.exclude_keys(internals.KEY_SET):
-        return cell(*args, **kwargs)
+def _is_plain(optimizer: Optimizer) -> bool:
+    """LBFGS goes on to run its closure again."""
+    if not type(optimizer).__module__.startswith("torch.optim."):
+        return False
+    return type(optimizer).__name__ != "LBFGS" and not optimizer.defaults.get("differentiable")
+
+
+def _is_refused(parameter: torch.Tensor) -> bool:
+    if torch.nn.parameter.is_lazy(parameter):
+        return False
+    return parameter.is_inference() or is_expanded(parameter)

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from depinplace.runtime.autograd import events, graph, internals
+from depinplace.runtime.autograd import engine, events, graph, modes
 from depinplace.runtime.autograd.events import Pass
+from depinplace.runtime.autograd.tensors import local_part
 from depinplace.runtime.tracing.saved import Saved, Writer, same_values
 
 _NOISE = 64  # in units of the dtype's epsilon
@@ -61,62 +62,63 @@ def _measure(
 ) -> float | None:
     """The largest relative error of a gradient: 0 if they agree, None if the pass cannot be repeated."""
     nodes = graph.reachable(graph.root_nodes(this.roots))
-    leaves = tuple(this.inputs or (leaf for leaf in graph.leaves(nodes) if leaf.is_leaf))
-    # No step uses a target network's gradients.
-    if this.accumulates and not owned.isdisjoint(map(id, leaves)):
-        leaves = tuple(
-            leaf for leaf in leaves if id(leaf) in owned or not isinstance(leaf, torch.nn.Parameter)
-        )
+    leaves = _leaves_that_matter(this, nodes, owned)
     if not leaves or _may_communicate(nodes):
         return None
-    repeat = functools.partial(internals.run_engine, this.outputs, this.output_grads, leaves)
+    repeat = functools.partial(engine.run_engine, this.outputs, this.output_grads, leaves)
     try:
         with torch.random.fork_rng(devices=[]):
             with bridged:
                 right = repeat()
                 # A custom backward may use up its own state, and differ from then on.
-                if any(map(_is_custom, nodes)) and _largest_error(repeat(), right):
+                if any(map(graph.is_custom, nodes)) and _largest_error(repeat(), right):
                     return None
             with exposed:
                 today = repeat()
-    except (
-        Exception
-    ):  # a reentrant checkpoint refuses `autograd.grad`, and a custom backward may run only once
+    except Exception:
+        # A reentrant checkpoint refuses `autograd.grad`, and a custom backward may run only once.
         return None
     return _largest_error(today, right)
 
 
+def _leaves_that_matter(this: Pass, nodes: list[graph.Node], owned: set[int]) -> tuple[torch.Tensor, ...]:
+    leaves = tuple(this.inputs or (leaf for leaf in graph.leaves(nodes) if leaf.is_leaf))
+    if not this.accumulates or owned.isdisjoint(map(id, leaves)):
+        return leaves
+    # No step uses a target network's gradients.
+    return tuple(leaf for leaf in leaves if id(leaf) in owned or not isinstance(leaf, torch.nn.Parameter))
+
+
 def _largest_error(today: Sequence[torch.Tensor | None], right: Sequence[torch.Tensor | None]) -> float:
-    with internals.unobserved():
-        both = zip(today, right, strict=True)
-        pairs = [
-            (a.to_dense(), b.to_dense()) for a, b in both if a is not None and b is not None and b.numel()
-        ]
-        largest = max((float(b.abs().max()) for _, b in pairs), default=0.0)
-        return max((_error(a, b, largest) for a, b in pairs), default=0.0)
+    pairs = []
+    largest_value = largest_error = 0.0
+    with modes.unobserved():
+        for found, expected in zip(today, right, strict=True):
+            if found is not None and expected is not None and expected.numel():
+                dense = expected.to_dense()
+                pairs.append((found.to_dense(), dense))
+                largest_value = max(largest_value, float(dense.abs().max()))
+        for found, expected in pairs:
+            largest_error = max(largest_error, _error(found, expected, largest_value))
+    return largest_error
 
 
 def _error(today: torch.Tensor, right: torch.Tensor, largest: float) -> float:
     if same_values(today, right):
         return 0.0
-    difference = float((today - right).abs().max().nan_to_num(nan=torch.finfo(right.dtype).max))
-    scale, noise = float(right.abs().max()), _NOISE * torch.finfo(right.dtype).eps
-    if difference <= noise * scale or max(difference, scale) <= torch.finfo(torch.float32).eps * largest:
+    limits = torch.finfo(right.dtype)
+    difference = float((today - right).abs().max().nan_to_num(nan=limits.max))
+    scale = float(right.abs().max())
+    is_rounding = difference <= _NOISE * limits.eps * scale
+    is_negligible = max(difference, scale) <= torch.finfo(torch.float32).eps * largest
+    if is_rounding or is_negligible:
         return 0.0
     return difference / (scale or difference)
-
-
-def _is_custom(node: graph.Node) -> bool:
-    return (
-        isinstance(node, torch.autograd.function.BackwardCFunction)
-        and type(node).__name__ != "_DDPSinkBackward"
-    )
 
 
 def _may_communicate(nodes: list[graph.Node]) -> bool:
     """A collective in a pass that only this rank repeats would never return."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return False
-    return any(map(_is_custom, nodes)) or any(
-        internals.local_part(leaf) is not leaf for leaf in graph.leaves(nodes)
-    )
+    is_sharded = any(local_part(leaf) is not leaf for leaf in graph.leaves(nodes))
+    return is_sharded or any(map(graph.is_custom, nodes))

@@ -1,41 +1,58 @@
 """Notes what autograd saves and what is written, and gives backward the values that forward saw.
 
+Saved-tensor hooks call `pack` and `unpack`, and a kernel calls `write` for each operator that writes. A write
+copies the saved tensors on its storage first. It is a fault only if backward then asks for one of them.
 Any saved-tensor hook switches PyTorch's own version check off, so versions are compared here.
+
+Those three methods set the cost of tracing. Each does the least for the common case, in which nothing that
+was saved is written to.
 """
 
 from __future__ import annotations
 
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from threading import get_ident
 from typing import Any
 
 import torch
 
-from depinplace.runtime.autograd import internals
-from depinplace.runtime.autograd.internals import NO_STORAGE
-from depinplace.runtime.autograd.kernels import Operator
+from depinplace.runtime.autograd import engine, graph, modes
+from depinplace.runtime.autograd.graph import next_sequence_number
+from depinplace.runtime.autograd.kernels import Call, Operator
+from depinplace.runtime.autograd.tensors import (
+    NO_STORAGE,
+    address_of,
+    base_of,
+    is_newest,
+    storage_key,
+    version_of,
+)
+from depinplace.runtime.autograd.transforms import unwrapped
 from depinplace.runtime.python.sites import CallPath, Sites
 from depinplace.runtime.tracing.facts import names
-from depinplace.runtime.tracing.saved import Inspection, Saved, Watch, Watches, Writer, same_values
+from depinplace.runtime.tracing.naming import running_layer
+from depinplace.runtime.tracing.saved import Inspection, Saved, Storages, Use, WriteLog, Writer, same_values
 from depinplace.runtime.tracing.writers import Writers
 
 # Looking up the names of a saved tensor is slow, so each call path does it for its first few tensors.
 _INSPECTIONS = 16
-_PRUNE_EVERY = 1024
+_FEWEST_SAVES_BETWEEN_SWEEPS = 8192
 
 
 @dataclass
 class Hit:
-    """Backward asked for a tensor that had been overwritten."""
+    """Backward asked for a tensor that had been overwritten, or that an earlier pass would have freed."""
 
     saved: Saved
     writers: list[Writer]
     node: Any
     raises: bool  # PyTorch would have raised here
     bridged: bool  # backward got the old value
+    was_freed: bool = False  # so PyTorch would have raised about that first
+    follows_step: bool = False  # an optimizer has stepped since the pass that freed it
 
     @property
     def culprits(self) -> Sequence[Writer | None]:
@@ -43,126 +60,167 @@ class Hit:
         return self.writers or (None,)
 
 
-class _InFlight(threading.local):
-    write: _Write | None = None
+class _Writing:
+    """A write to one tensor whose operator is still running."""
 
+    __slots__ = ("copied", "early", "operator", "tensor", "version")
 
-class _Write:
-    """The kernel call in progress on one thread."""
-
-    __slots__ = ("early", "operator", "targets")
-
-    def __init__(self, operator: Operator, targets: list[tuple[torch.Tensor, int, int]]) -> None:
+    def __init__(self, operator: Operator, tensor: torch.Tensor) -> None:
         self.operator = operator
-        self.targets = targets  # tensor, storage key, version before
-        self.early: list[Saved] = []
+        self.tensor = tensor
+        self.version = version_of(tensor)
+        self.copied: Sequence[Saved] = ()  # saved by other operators
+        self.early: Sequence[Saved] = ()  # saved by this operator, before it writes
+
+    @property
+    def is_done(self) -> bool:
+        return version_of(self.tensor) != self.version
 
 
 class Tracer:
     def __init__(self, sites: Sites, writers: Writers, inspect_names: bool) -> None:
-        self.sites, self.writers = sites, writers
-        self.watches = Watches()
+        self.sites = sites
+        self.writers = writers
+        self.storages = Storages()
         self.copied: weakref.WeakSet[Saved] = weakref.WeakSet()
         self.current_path: Callable[[], CallPath] = sites.current
         self.on_hit: Callable[[Hit], bool] = lambda hit: False
-        self._inspections = _INSPECTIONS if inspect_names else 0
+        self.on_reuse: Callable[[Saved, Use], None] = lambda saved, earlier: None
         self.tick = 0
+        self.use = Use()  # the backward pass that is running, or the last one
         self.gradients_were_written = False  # by a custom backward, so later passes are measured
-        self._in_flight = _InFlight()
+        self.pinned: tuple[int, int | None, CallPath] | None = None  # thread, node (None: any), its path
+        self._inspections = _INSPECTIONS if inspect_names else 0
+        self._writing: dict[int, _Writing] = {}  # by storage
         self._resaved: dict[int, weakref.ref[Saved]] = {}
+        self._saves_until_sweep = _FEWEST_SAVES_BETWEEN_SWEEPS
 
-    def pack(self, tensor: torch.Tensor) -> Saved:
+    def pack(self, tensor: torch.Tensor, path: CallPath | None = None) -> Saved:
+        saved = Saved()
         try:
             storage = tensor.untyped_storage()
-            key = storage._cdata
+            key = address_of(storage)
+            is_fixed = not storage.resizable()
         except (RuntimeError, NotImplementedError):
-            storage, key = None, NO_STORAGE
-        watch = self.watches.find(key)
-        if watch is None:
-            watch = self.watches.add(key, tensor)
-            watch.shared = storage is not None and not storage.resizable() and _may_share_with_numpy(watch)
-        saved = Saved(tensor, self.current_path(), watch, self.tick)
-        inherited = self._resaved and self._inherit_origin(saved)
-        if not inherited and saved.path.inspections < self._inspections:
+            key, is_fixed = NO_STORAGE, False
+        if path is None:
+            path = self._path_of_newest_node()
+        base = base_of(tensor)
+        saved.tensor = tensor.detach()
+        saved.version = version_of(tensor)
+        saved.key = key
+        saved.source = source = weakref.ref(tensor)
+        saved.base = source if base is None else weakref.ref(base)
+        saved.path = path
+        saved.tick = self.tick
+        if is_fixed or self._resaved or key in self._writing or path.inspections < self._inspections:
+            self._pack_with_care(saved, tensor, is_fixed)
+        else:
+            self.storages.uncopied[key].append(weakref.ref(saved))
+        self._saves_until_sweep -= 1
+        if self._saves_until_sweep < 0:
+            self._saves_until_sweep = max(self.storages.forget_dead(), _FEWEST_SAVES_BETWEEN_SWEEPS)
+        return saved
+
+    def _path_of_newest_node(self) -> CallPath:
+        """An operator saves its tensors one after the other, so one walk of the stack serves them all."""
+        thread, number = get_ident(), next_sequence_number()
+        pinned = self.pinned
+        if pinned is not None and pinned[0] == thread and pinned[1] in (number, None):
+            return pinned[2]
+        path = self.current_path()
+        self.pinned = thread, number, path
+        return path
+
+    def _pack_with_care(self, saved: Saved, tensor: torch.Tensor, has_fixed_storage: bool) -> None:
+        if not self._inherit_origin(saved) and saved.path.inspections < self._inspections:
             self._inspect(saved, tensor)
-        write = self._in_flight.write
-        if write is not None and self._saved_by_write(saved, write):
-            return saved
-        if watch.shared:
+        # Memory-mapped weights have fixed storage too. Copying them at every save would double the model.
+        saved.is_shared = has_fixed_storage and not isinstance(saved.base(), torch.nn.Parameter)
+        writing = self._writing.get(saved.key)
+        if writing is not None and writing.operator.is_batch_norm:
+            saved.unused = True
+        elif writing is not None and not writing.is_done:
+            # An operator can save what it is about to overwrite, as `z.mul_(z)` does.
+            writing.early = (*writing.early, saved)
+            self.keep_copy(saved)
+            return
+        if saved.is_shared:
             self.keep_copy(saved)
         else:
-            watch.uncopied.append(weakref.ref(saved))
-            if len(watch.uncopied) % _PRUNE_EVERY == 0 and watch.uncopied[0]() is None:
-                watch.uncopied = [weakref.ref(alive) for alive in watch.take_uncopied()]
-        return saved
+            self.storages.add(saved)
 
     def watch_all(self, tensors: Iterable[torch.Tensor]) -> tuple[Saved, ...]:
         """For tensors that are kept for backward where autograd checks no version."""
-        watched = tuple(
-            self.pack(t) for t in tensors if not (t.is_inference() or torch.nn.parameter.is_lazy(t))
-        )
-        for saved in watched:
-            saved.under_hooks = True
-        return watched
+        watched = []
+        path = self.current_path()
+        for tensor in tensors:
+            if not tensor.is_inference() and not torch.nn.parameter.is_lazy(tensor):
+                saved = self.pack(tensor, path)
+                saved.under_hooks = True
+                saved.use = self.use  # no pass unpacks it, so it never counts as waiting for one
+                watched.append(saved)
+        return tuple(watched)
 
     def _inherit_origin(self, saved: Saved) -> bool:
         """A backward with `create_graph` saves again what it unpacks. The first save is the one to repair."""
-        reference = self._resaved.get(saved.watch.key)
-        first = reference() if reference else None
-        if first is None or internals.current_node() is None:
+        reference = self._resaved.get(saved.key)
+        first = reference and reference()
+        if not first or engine.current_node() is None:
             return False
-        saved.path, saved.inspection = first.path, first.inspection
+        saved.path = first.path
+        saved.inspection = first.inspection
         return True
 
     def _inspect(self, saved: Saved, tensor: torch.Tensor) -> None:
         saved.path.inspections += 1
         frames = self.sites.frames(sys._getframe())
         scripted = len(saved.path.sites) - len(frames)
-        with internals.no_torch_function():
-            pairs = zip(frames, saved.path.sites[scripted:], strict=True)
-            found = [names.holders_at(frame, site, saved.watch.key) for frame, site in pairs]
-            written = self._in_flight.write.targets if self._in_flight.write else ()
-            is_result = internals.is_newest(tensor) or any(
-                key == saved.watch.key and _version(target) != before for target, key, before in written
-            )
-        saved.inspection = Inspection(
-            (*[None] * scripted, *found), is_result, self.sites.library_site() is not None
-        )
-
-    def _saved_by_write(self, saved: Saved, write: _Write) -> bool:
-        """An operator can save what it is about to overwrite, as `z.mul_(z)` does."""
-        if not any(key == saved.watch.key and _version(t) == before for t, key, before in write.targets):
-            return False
-        if write.operator.is_batch_norm:
-            saved.unused = True
-            return False
-        self.keep_copy(saved)
-        write.early.append(saved)
-        return True
+        holders: list[frozenset[str] | None] = [None] * scripted
+        with modes.no_torch_function():
+            for frame, site in zip(frames, saved.path.sites[scripted:], strict=False):
+                holders.append(names.holders_at(frame, site, saved.key))
+            writing = self._writing.get(saved.key)
+            is_result = is_newest(tensor) or (writing is not None and writing.is_done)
+        in_library = self.sites.library_site() is not None
+        saved.inspection = Inspection(tuple(holders), is_result, in_library, running_layer())
 
     def keep_copy(self, saved: Saved) -> None:
         saved.keep_copy()
+        self.storages.start_log(saved)
         self.copied.add(saved)
 
     def unpack(self, saved: Saved) -> torch.Tensor:
+        if saved.use is None:
+            saved.use = self.use
+        else:
+            self.note_use(saved)
         if torch.is_grad_enabled():
-            self._resaved[saved.watch.key] = weakref.ref(saved)
-        if saved.copy is None and saved.replacement is None and saved.tensor._version == saved.version:
+            self._resaved[saved.key] = weakref.ref(saved)
+        if saved.log is None and version_of(saved.tensor) == saved.version:
             return saved.tensor
         if saved.moved:
             return self.hit(saved, saved.tensor, raises=True)
-        today = self.seen_by_pytorch(saved)
-        if saved.unused or same_values(today, saved.original):
+        today = self._seen_by_pytorch(saved)
+        if saved.unused or today is saved.original or same_values(today, saved.original):
             return today
         return self.hit(saved, today, raises=False)
 
-    def seen_by_pytorch(self, saved: Saved) -> torch.Tensor:
+    def note_use(self, saved: Saved) -> None:
+        earlier = saved.use
+        if earlier is None or earlier.freer is None:
+            saved.use = self.use
+        elif earlier is not self.use:
+            self.on_reuse(saved, earlier)
+
+    def _seen_by_pytorch(self, saved: Saved) -> torch.Tensor:
         """`t.data = new` reaches a saved input, which autograd holds itself, but not a saved output."""
         if saved.replacement is None:
             return saved.tensor
         maker, data = saved.replacement
-        node = internals.current_node()
-        return saved.tensor if node is not None and maker == internals.sequence_number(node) else data
+        node = engine.current_node()
+        is_output = node is not None and maker == graph.sequence_number(node)
+        return saved.tensor if is_output else data
 
     def hit(
         self,
@@ -179,81 +237,88 @@ class Tracer:
         if saved.inspection is None and self._inspections:
             saved.path.inspections = min(saved.path.inspections, -_INSPECTIONS)
         culprits = saved.writers() if bridged else []
-        bridged &= not raises or saved.copy is not None
-        exposed = self.on_hit(
-            Hit(saved, culprits or list(writers), internals.current_node(), raises, bridged)
-        )
-        return today if exposed else saved.original
+        if raises and saved.copy is None:
+            bridged = False
+        was_freed = saved.use is not None and saved.use is not self.use and saved.use.freer is not None
+        hit = Hit(saved, culprits or list(writers), engine.current_node(), raises, bridged, was_freed)
+        return today if self.on_hit(hit) else saved.original
 
     def backward_finished(self) -> None:
         self._resaved.clear()
+        self.use = Use()
 
-    def write(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        targets = [(t, internals.storage_key(t), _version(t)) for t in operator.targets(args, kwargs)]
-        watched = [(t, watch) for t, key, _ in targets if (watch := self.watches.find(key)) is not None]
-        copied = []
-        for tensor, watch in watched:
-            copied += self.before_write(tensor, watch, operator.name, args)
-        write, outer = _Write(operator, targets), self._in_flight.write
-        self._in_flight.write = write
+    def write(self, call: Call) -> Any:
+        storages, operator, args = self.storages, call.operator, call.args
+        running = []
+        for target in call.targets:
+            if target.is_inference():  # it has no version, and cannot have been saved
+                continue
+            key = storage_key(target)
+            writing = _Writing(operator, unwrapped(target))
+            if key in storages.uncopied or key in storages.logs:
+                writing.copied = self.before_write(target, key, operator.name, args)
+            self._writing[key] = writing
+            running.append((key, writing))
         try:
-            return operator(args, kwargs)
+            return operator.call(args, call.kwargs)
         finally:
-            self._in_flight.write = outer
-            for saved in write.early:
-                self._settle_early(saved, write, args)
-            for saved in copied:
-                if not saved.moved and (saved.unused or same_values(saved.tensor, saved.original)):
-                    self._drop_copy(saved)
+            for key, writing in running:
+                self._writing.pop(key, None)
+                if writing.early or writing.copied:
+                    self._after_write(writing, args)
 
-    def before_write(self, tensor: torch.Tensor, watch: Watch, operation: str, args: Any = ()) -> list[Saved]:
+    def before_write(self, tensor: torch.Tensor, key: int, operation: str, args: Any = ()) -> list[Saved]:
         """Copies the saved tensors on a storage, and logs who is about to write to it."""
-        copied = self.preserve(watch)
-        self.log_write(tensor, watch, operation, args)
+        copied = self.preserve(key)
+        log = self.storages.log_on(key)
+        if log is not None:
+            self.log_write(tensor, log, operation, args)
         return copied
 
-    def preserve(self, watch: Watch) -> list[Saved]:
-        uncopied = watch.take_uncopied()
+    def preserve(self, key: int) -> list[Saved]:
+        uncopied = self.storages.take_uncopied(key)
         for saved in uncopied:
             self.keep_copy(saved)
         return uncopied
 
-    def log_write(self, tensor: torch.Tensor, watch: Watch, operation: str, args: Any = ()) -> None:
+    def log_write(self, tensor: torch.Tensor, log: WriteLog, operation: str, args: Any = ()) -> None:
         self.tick += 1
-        writer = self.writers.current(self.current_path(), tensor, operation, args, watch.base())
+        writer = self.writers.current(self.current_path(), tensor, operation, args, log.base())
         if writer is not None:
-            watch.writes[writer] = self.tick
+            log.ticks[writer] = self.tick
 
     def release(self, tensor: torch.Tensor, copy: bool = False) -> None:
         """Lets the tensors saved on a storage go their own way: what happens to it next is no fault."""
-        watch = self.watches.find(internals.storage_key(tensor))
-        for saved in watch.take_uncopied() if watch else ():
+        for saved in self.storages.take_uncopied(storage_key(tensor)):
             saved.tensor = saved.tensor.clone() if copy else saved.tensor.data
-            saved.version = saved.tensor._version
+            saved.version = version_of(saved.tensor)
 
-    def _settle_early(self, saved: Saved, write: _Write, args: tuple[Any, ...]) -> None:
-        if saved.moved:
-            target = next(t for t, key, _ in write.targets if key == saved.watch.key)
-            tick = self.tick
-            self.log_write(target, saved.watch, write.operator.name, args)
-            # What the operator saved of its own result stays newer than the write.
-            for reference in saved.watch.uncopied:
-                if (later := reference()) is not None and later.tick == tick:
-                    later.tick = self.tick
-        else:
-            self._drop_copy(saved)  # RReLU saves its noise first, and wants the new value
+    def _after_write(self, writing: _Writing, args: tuple[Any, ...]) -> None:
+        """Drops the copies that turn out not to be needed."""
+        for saved in writing.early:
+            if saved.moved:
+                self._log_own_write(saved, writing, args)
+            else:
+                self._drop_copy(saved)  # RReLU saves its noise first, and wants the new value
+        for saved in writing.copied:
+            if not saved.moved and (saved.unused or not saved.differs()):
+                self._drop_copy(saved)
+
+    def _log_own_write(self, saved: Saved, writing: _Writing, args: tuple[Any, ...]) -> None:
+        tick = self.tick
+        self.log_write(writing.tensor, self.storages.start_log(saved), writing.operator.name, args)
+        # What the operator saved of its own result stays newer than the write.
+        for later in self.storages.uncopied_on(saved.key):
+            if later.tick == tick:
+                later.tick = self.tick
 
     def _drop_copy(self, saved: Saved) -> None:
-        if not saved.watch.shared:
+        if not saved.is_shared:
             saved.copy = None
             self.copied.discard(saved)
-            saved.watch.uncopied.append(weakref.ref(saved))
+            self.storages.add(saved)
 
-
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def _may_share_with_numpy(watch: Watch) -> bool:
-    """Memory-mapped weights have fixed storage too, and copying them at every save would double the model."""
-    return not isinstance(watch.base(), torch.nn.Parameter)
+    def waiting(self) -> list[Saved]:
+        """The tensors that have been overwritten, in graphs that no backward pass has used yet."""
+        unused = [saved for saved in list(self.copied) if saved.use is None and not saved.unused]
+        return [saved for saved in unused if saved.moved or saved.replacement or saved.differs()]

@@ -2,82 +2,63 @@
 
 from __future__ import annotations
 
-import functools
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 
-from depinplace.runtime.autograd import internals
-from depinplace.runtime.autograd.tensors import tensors_in
+from depinplace.runtime.autograd import collectives, graph, modes
+from depinplace.runtime.autograd.tensors import address_of, storage_key, tensors_in
 from depinplace.runtime.python.patches import replaced, wrapped
 from depinplace.runtime.tracing.tracer import Tracer
-
-# The methods of ProcessGroup that overwrite their first argument.
-_COLLECTIVES = (
-    *("allreduce", "allreduce_coalesced", "broadcast", "reduce"),
-    *("recv", "recv_anysource", "gather", "scatter"),
-    *("allgather", "_allgather_base", "all_gather_single", "alltoall", "alltoall_base", "all_to_all_single"),
-    *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single"),
-)
 
 
 def watching(tracer: Tracer) -> ExitStack:
     stack = ExitStack()
     descriptor: Any = torch.Tensor.data
-    setter = functools.partial(_set_data, tracer, descriptor)
-    stack.enter_context(replaced(torch.Tensor, "data", property(descriptor.__get__, setter)))
-    stack.enter_context(wrapped(torch.Tensor, "numpy", functools.partial(_numpy, tracer)))
-    stack.enter_context(wrapped(torch.UntypedStorage, "resize_", functools.partial(_resize, tracer)))
-    if torch.distributed.is_available():
-        group = torch.distributed.ProcessGroup
-        for name in filter(functools.partial(hasattr, group), _COLLECTIVES):
-            stack.enter_context(wrapped(group, name, functools.partial(_collective, tracer, name)))
-        # DDP's buffer broadcast. It sends a lone buffer from the buffer's own memory.
-        broadcast = functools.partial(_collective, tracer, "DDP's buffer broadcast")
-        stack.enter_context(wrapped(torch.distributed, "_broadcast_coalesced", broadcast))
+    data = property(descriptor.__get__, partial(_set_data, tracer, descriptor))
+    stack.enter_context(replaced(torch.Tensor, "data", data))
+    stack.enter_context(wrapped(torch.Tensor, "numpy", partial(_numpy, tracer)))
+    stack.enter_context(wrapped(torch.UntypedStorage, "resize_", partial(_resize, tracer)))
+    stack.enter_context(collectives.before_collectives(partial(_collective, tracer)))
     return stack
 
 
-def _watch(tracer: Tracer, tensor: torch.Tensor) -> Any:
-    with internals.no_torch_function():
-        return tracer.watches.find(internals.storage_key(tensor)) if tracer.watches else None
+def _key(tensor: torch.Tensor) -> int:
+    with modes.no_torch_function():
+        return storage_key(tensor)
 
 
 def _set_data(tracer: Tracer, descriptor: Any, tensor: torch.Tensor, data: torch.Tensor) -> None:
-    watch = _watch(tracer, tensor)
-    earlier = [saved for saved in tracer.copied if saved.replacement and saved.source() is tensor]
-    if watch is not None:
-        on_storage = [*filter(None, (reference() for reference in watch.uncopied)), *tracer.copied]
-        earlier += [saved for saved in on_storage if saved.source() is tensor]
-    # A view that was saved, as Linear saves its weight, keeps the old storage and comes to no harm.
-    for saved in earlier:
-        maker = None if tensor.grad_fn is None else internals.sequence_number(tensor.grad_fn)
-        saved.replacement = maker, data.detach()
-        tracer.copied.add(saved)
-        tracer.log_write(tensor, saved.watch, "data assignment")
+    candidates = [*tracer.copied]
+    if tracer.storages.uncopied:
+        candidates += tracer.storages.uncopied_on(_key(tensor))
+    for saved in dict.fromkeys(candidates):
+        # A view that was saved, as Linear saves its weight, keeps the old storage and comes to no harm.
+        if saved.source() is tensor:
+            maker = tensor.grad_fn and graph.sequence_number(tensor.grad_fn)
+            saved.replacement = maker, data.detach()
+            tracer.copied.add(saved)
+            tracer.log_write(tensor, tracer.storages.start_log(saved), "data assignment")
     descriptor.__set__(tensor, data)
 
 
 def _numpy(tracer: Tracer, original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     array = original(tensor, *args, **kwargs)
-    watch = _watch(tracer, tensor)
-    if watch is not None and tensor.device.type == "cpu":
-        watch.shared = True
-        tracer.preserve(watch)
+    if tensor.device.type == "cpu":
+        for saved in tracer.preserve(_key(tensor)):
+            saved.is_shared = True
     return array
 
 
 def _resize(tracer: Tracer, original: Any, storage: torch.UntypedStorage, size: int) -> Any:
     """FSDP frees a saved parameter after forward, and gathers the same values again before backward."""
-    watch = tracer.watches.find(storage._cdata)
-    if watch is not None and size == 0:
-        watch.take_uncopied()
+    if size == 0:
+        tracer.storages.take_uncopied(address_of(storage))
     return original(storage, size)
 
 
-def _collective(tracer: Tracer, name: str, original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
-    for tensor in tensors_in(args[0] if args else None):
-        if (watch := _watch(tracer, tensor)) is not None:
-            tracer.before_write(tensor, watch, name)
-    return original(group, *args, **kwargs)
+def _collective(tracer: Tracer, name: str, targets: Any) -> None:
+    for tensor in tensors_in(targets):
+        tracer.before_write(tensor, _key(tensor), name)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import sys
-import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -12,10 +11,11 @@ from typing import Any
 
 import torch
 
-from depinplace.runtime.autograd import internals
+from depinplace.runtime.autograd.tensors import base_of, storage_key
 from depinplace.runtime.python.patches import wrapped
-from depinplace.runtime.python.sites import CallPath, Sites, outward
+from depinplace.runtime.python.sites import CallPath, Sites, is_native_thread, outward
 from depinplace.runtime.tracing.facts import names
+from depinplace.runtime.tracing.naming import running_layer
 from depinplace.runtime.tracing.saved import Writer
 from depinplace_codemods.facts.faults import Frame, Layer, Write
 from depinplace_codemods.facts.places import Site
@@ -29,7 +29,6 @@ class Writers:
         self._known: dict[tuple[CallPath, int | None, int | None], Writer] = {}
         self._builders: dict[CallPath, int] = {}
         self.entry_inputs: set[int] = set()  # storage keys
-        self.backward_path: CallPath | None = None
         self.optimizer: int | None = None  # the one that is stepping
         self.on_update: Callable[[Writer, torch.Tensor], None] = lambda writer, leaf: None
 
@@ -45,18 +44,17 @@ class Writers:
     def current(
         self, path: CallPath, target: torch.Tensor, operation: str, args: Any = (), saved_leaf: Any = None
     ) -> Writer | None:
-        if not path.sites and isinstance(threading.current_thread(), threading._DummyThread):
-            # A C++ thread: a GPU's backward, or a collective that was logged where it was started.
-            if self.backward_path is None or internals.current_node() is None:
-                return None
-            path = self.backward_path
+        if not path.sites and is_native_thread():  # a collective, which was logged where it was started
+            return None
         layer = self._inplace_layer()
-        key = path, None if layer is None else vars(layer).get(_BUILT_AT), self.optimizer
+        built_at = None if layer is None else vars(layer).get(_BUILT_AT)
+        key = path, built_at, self.optimizer
         writer = self._known.get(key)
         if writer is None:
-            writer = self._known[key] = Writer(
-                self._describe(path, target, operation, layer), path, self.optimizer
-            )
+            writer = Writer(self._describe(path, target, operation, layer), path, self.optimizer)
+            if layer is not None:
+                writer.layer = running_layer()
+            self._known[key] = writer
         if not writer.facts.promotes_dtype and _promotes(target, args):
             writer.facts = replace(writer.facts, promotes_dtype=True)
         leaf = _trained_leaf(target, saved_leaf)
@@ -77,11 +75,13 @@ class Writers:
         return None
 
     def _describe(self, path: CallPath, target: torch.Tensor, operation: str, layer: Any) -> Write:
-        key = internals.storage_key(target)
-        holders = [names.holders(frame, key) for frame in self._sites.frames()]
-        padded = [*[None] * (len(path.sites) - len(holders)), *holders]
+        key = storage_key(target)
+        frames = self._sites.frames()
+        holders: list[frozenset[str] | None] = [None] * (len(path.sites) - len(frames))  # TorchScript's
+        for frame in frames:
+            holders.append(names.holders(frame, key))
         return Write(
-            stack=tuple(map(Frame, path.sites, padded)),
+            stack=tuple(map(Frame, path.sites, holders)),
             operation=operation,
             on_entry_input=key in self.entry_inputs,
             layer=None if layer is None else self._layer(layer),
@@ -90,34 +90,47 @@ class Writers:
 
     def _layer(self, module: torch.nn.Module) -> Layer:
         stacks = [_outside_own_constructor(path.sites, module) for path in self._builders]
-        index = vars(module).get(_BUILT_AT)
-        built = stacks[index] if index is not None and index < len(stacks) else ()
-        parameters = list(inspect.signature(type(module).__init__).parameters)[1:]
-        position = parameters.index("inplace") if "inplace" in parameters else None
+        index = vars(module).get(_BUILT_AT, len(stacks))
+        built = stacks[index] if index < len(stacks) else ()
         others = tuple(stack for stack in stacks if stack != built and stack[:1] == built[:1])
-        return Layer(type(module).__name__, built, position, others)
+        return Layer(type(module).__name__, built, _flag_position(module), others)
+
+
+def _flag_position(module: torch.nn.Module) -> int | None:
+    parameters = list(inspect.signature(type(module).__init__).parameters)[1:]
+    if "inplace" not in parameters:
+        return None
+    return parameters.index("inplace")
 
 
 def _outside_own_constructor(sites: tuple[Site, ...], module: torch.nn.Module) -> tuple[Site, ...]:
-    codes = (getattr(vars(cls).get("__init__"), "__code__", None) for cls in type(module).__mro__)
-    own = {f"__init__:{code.co_firstlineno}" for code in codes if code}
+    own = set()
+    for cls in type(module).__mro__:
+        if code := getattr(vars(cls).get("__init__"), "__code__", None):
+            own.add(f"__init__:{code.co_firstlineno}")
     while sites and sites[0].function in own:
         sites = sites[1:]
     return sites
 
 
 def _promotes(target: torch.Tensor, args: Any) -> bool:
-    operands = (arg for arg in args[1:] if isinstance(arg, torch.Tensor) and arg.dtype != target.dtype)
-    return any(torch.result_type(target, operand) != target.dtype for operand in operands)
+    for operand in args[1:]:
+        is_other = isinstance(operand, torch.Tensor) and operand.dtype != target.dtype
+        if is_other and torch.result_type(target, operand) != target.dtype:
+            return True
+    return False
 
 
 def is_trained(leaf: torch.Tensor) -> bool:
     """A parameter, or a tensor that is stepped by hand."""
-    return isinstance(leaf, torch.nn.Parameter) or (
-        leaf.is_leaf and leaf.requires_grad and leaf.grad is not None
-    )
+    if isinstance(leaf, torch.nn.Parameter):
+        return True
+    return leaf.is_leaf and leaf.requires_grad and leaf.grad is not None
 
 
 def _trained_leaf(target: torch.Tensor, saved_leaf: torch.Tensor | None) -> torch.Tensor | None:
     """`p.data` does not lead back to `p`, so the leaf that was saved on the same storage is asked too."""
-    return next((t for t in (target, target._base, saved_leaf) if t is not None and is_trained(t)), None)
+    for candidate in (target, base_of(target), saved_leaf):
+        if candidate is not None and is_trained(candidate):
+            return candidate
+    return None

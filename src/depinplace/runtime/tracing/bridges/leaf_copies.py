@@ -14,10 +14,9 @@ from typing import Any
 
 import torch
 
-from depinplace.runtime.autograd import internals
 from depinplace.runtime.autograd.events import Pass
-from depinplace.runtime.autograd.tensors import BEFORE_WRITE, tensors_in
-from depinplace.runtime.python.sites import outward
+from depinplace.runtime.autograd.tensors import BEFORE_WRITE, base_of, set_data, tensors_in
+from depinplace.runtime.python.sites import is_machinery, outward
 from depinplace.runtime.tracing.tracer import Tracer
 
 
@@ -27,10 +26,12 @@ class LeafCopies:
         self._playing: list[tuple[torch.Tensor, torch.Tensor, set[FrameType]]] = []
 
     def play_copy(self, leaf: torch.Tensor) -> None:
-        # A view cannot become a leaf again, so another leaf takes its gradient.
-        before = (leaf if leaf._base is None else leaf.detach().clone().requires_grad_()).clone()
+        source = leaf
+        if base_of(leaf) is not None:  # a view cannot become a leaf again, so another leaf takes its gradient
+            source = leaf.detach().clone().requires_grad_()
+        before = source.clone()
         leaf.requires_grad_(False).copy_(before)
-        frames = {frame for frame in outward(sys._getframe()) if "depinplace.runtime" not in _package(frame)}
+        frames = {frame for frame in outward(sys._getframe()) if not is_machinery(frame.f_code.co_filename)}
         self._playing.append((leaf, before, frames))
         sys.setprofile(self._on_event)
 
@@ -52,6 +53,8 @@ class LeafCopies:
         """Gradients accumulate only in a leaf. The values stay, as the code that wrote is still running."""
         if this.accumulates:
             for leaf, before, _ in self._playing:
+                # A loss that was summed into a leaf is the root, and has to keep its history.
+                this.outputs = tuple(root.clone() if root is leaf else root for root in this.outputs)
                 vars(leaf).setdefault(BEFORE_WRITE, before.detach())
                 _restore(leaf, leaf)
             self.close()
@@ -63,12 +66,8 @@ class LeafCopies:
             sys.setprofile(None)
 
 
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__package__"))
-
-
 def _restore(leaf: torch.Tensor, before: torch.Tensor) -> None:
-    if leaf._base is None:  # a view cannot be detached in place
+    if base_of(leaf) is None:  # a view cannot be detached in place
         leaf.detach_()
-        internals.set_data(leaf, before.detach())
+        set_data(leaf, before.detach())
         leaf.requires_grad_(True)

@@ -3,41 +3,51 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from types import FrameType
 from typing import Any
 
 import torch
 
 from depinplace.protocol.run import Outcome
 from depinplace.runtime.autograd import events, kernels
-from depinplace.runtime.autograd.kernels import Operator
-from depinplace.runtime.python.sites import error_is_expected, outward
+from depinplace.runtime.autograd.kernels import Call
+from depinplace.runtime.autograd.tensors import base_of, is_expanded, root_of, tensors_in
+from depinplace.runtime.autograd.transforms import is_transformed
+from depinplace.runtime.python.sites import CallPath, error_is_expected
+from depinplace.runtime.tracing.bridges.inference import InferenceBridges
 from depinplace.runtime.tracing.bridges.leaf_copies import LeafCopies
 from depinplace.runtime.tracing.bridges.view_bridges import ViewBridges
-from depinplace.runtime.tracing.saved import describe, is_expanded
+from depinplace.runtime.tracing.naming import Naming, running_layer
+from depinplace.runtime.tracing.saved import describe
 from depinplace.runtime.tracing.tracer import Tracer
 from depinplace.runtime.tracing.writers import is_trained
-from depinplace_codemods.facts.faults import Fault, Kind
+from depinplace_codemods.facts.faults import Details, Fault, Kind
+from depinplace_codemods.facts.places import Line
 
 _LEAF = "leaf Variable that requires grad is being used in an in-place operation"
 _VIEW = ("is being modified inplace", "has been modified inplace")
 _EXPANDED = "more than one element of the written-to tensor refers to a single memory location"
+_INFERENCE = "Inplace update to inference tensor outside InferenceMode"
 
 
 class Refusals:
+    """With `is_live`, the user goes on with this process's gradients, so what cannot be bridged raises."""
+
     def __init__(
-        self,
-        tracer: Tracer,
-        outcome: Outcome,
-        report: Callable[[Fault], None],
-        views: ViewBridges | None,
-        live: bool,
+        self, tracer: Tracer, outcome: Outcome, report: Callable[[Fault], None], is_live: bool
     ) -> None:
-        self._keeps_gradients_right = live  # the user goes on with this process's results
-        self._tracer, self._outcome, self._report, self._views = tracer, outcome, report, views
+        self._tracer = tracer
+        self._outcome = outcome
+        self._is_live = is_live
         self._leaf_copies = LeafCopies(tracer)
+        self._masked: dict[CallPath, tuple[Fault, set[Line]]] = {}
+        self._details: dict[CallPath, Details] = {}
+        self.report = report
+        self.views: ViewBridges | None = None
+        self.inference: InferenceBridges | None = None
+        self.on_write: Callable[[FrameType | None, Sequence[torch.Tensor]], None] | None = None
 
     @contextmanager
     def handling_writes(self) -> Iterator[None]:
@@ -47,63 +57,119 @@ class Refusals:
         finally:
             self._leaf_copies.close()
 
-    def _write(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        caller = sys._getframe(1).f_back
-        # The user's line may have called `F.relu` or `nn.init.normal_`.
-        for frame in islice(outward(caller), 3):
-            if unit := self._tracer.sites.units[frame.f_code.co_filename]:
-                self._outcome.trace.wrote.add((unit, frame.f_lineno))
-                break
+    def _write(self, call: Call) -> Any:
+        if self.on_write is not None:
+            self.on_write(sys._getframe(1).f_back, call.targets)
         try:
-            if self._views is None:
-                return self._tracer.write(operator, args, kwargs)
-            return self._views.write(operator, args, kwargs, self._fault, self._report)
+            if self.views is None:
+                result = self._tracer.write(call)
+            else:
+                result = self.views.write(call, self._fault, self.report)
         except RuntimeError as error:
-            message = str(error)
-            if not any(text in message for text in (_LEAF, _EXPANDED, *_VIEW)) or error_is_expected(caller):
+            kind = _refusal(str(error), call)
+            if kind is None or error_is_expected(sys._getframe()):
                 raise
-            target = operator.targets(args, kwargs)[0]
-            # For an expanded parameter, PyTorch complains of the leaf first.
-            expanded = is_expanded(target)
-            is_leaf = _LEAF in message and not expanded
-            if not is_leaf and self._keeps_gradients_right:
-                kind = Kind.EXPANDED if expanded else Kind.VIEW
-                self._report(self._fault(kind, target, operator, args, bridged=False))
+            if not self._may_go_on(kind, call):
+                self.report(self._fault(kind, call, bridged=False))
                 raise
-        if is_leaf:
-            return self._write_to_leaf(operator, args, kwargs)
-        return self._write_to_view(operator, args, kwargs, expanded)
+        else:
+            if call.targets and call.targets[0].requires_grad and base_of(call.targets[0]) is not None:
+                self._note_if_expanded(call)
+            return result
+        if kind is Kind.LEAF:
+            return self._write_to_leaf(call)
+        if kind is Kind.INFERENCE_WRITE:
+            return self._write_to_inference_tensor(call)
+        return self._write_to_view(call, kind)
 
-    def _fault(self, kind: Kind, target: torch.Tensor, operator: Operator, args: Any, **facts: Any) -> Fault:
-        writer = self._tracer.writers.current(self._tracer.current_path(), target, operator.name, args)
-        return Fault(kind, writer.facts if writer else None, tensor=describe(target), **facts)
+    def _may_go_on(self, kind: Kind, call: Call) -> bool:
+        if kind is Kind.LEAF:
+            return not is_transformed(call.targets[0])  # a transform forbids `requires_grad_`
+        if kind is Kind.INFERENCE_WRITE and not _carries_gradient(call):
+            return True
+        return not self._is_live
 
-    def _write_to_leaf(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        targets = [target for target in operator.targets(args, kwargs) if target.requires_grad]
-        leaves = [t if t.is_leaf or t._base is None else t._base for t in targets]
+    def _fault(self, kind: Kind, call: Call, **facts: Any) -> Fault:
+        return self._fault_at(kind, call.targets[0], call.operator.name, call.args, **facts)
+
+    def _fault_at(self, kind: Kind, target: torch.Tensor, operation: str, args: Any, **facts: Any) -> Fault:
+        path = self._tracer.current_path()
+        writer = self._tracer.writers.current(path, target, operation, args)
+        if path not in self._details:
+            naming = Naming(self._tracer.sites.frames())
+            name = naming.name_of(root_of(target), running_layer()) if is_trained(root_of(target)) else ""
+            self._details[path] = Details(name, writing_layer=naming.layer(writer.layer if writer else None))
+        write = writer.facts if writer else None
+        return Fault(kind, write, tensor=describe(target), details=self._details[path], **facts)
+
+    def report_write(self, kind: Kind, target: torch.Tensor, operation: str, args: Any, **facts: Any) -> None:
+        self.report(self._fault_at(kind, target, operation, args, **facts))
+
+    def _write_to_leaf(self, call: Call) -> Any:
+        targets = [target for target in call.targets if target.requires_grad]
+        leaves = [target if target.is_leaf else root_of(target) for target in targets]
         if any(map(is_trained, leaves)):
-            self._report(self._fault(Kind.PARAMETER, targets[0], operator, args))
+            self.report_write(Kind.PARAMETER, targets[0], call.operator.name, call.args)
             with torch.no_grad():
-                return self._tracer.write(operator, args, kwargs)
-        self._report(self._fault(Kind.LEAF, targets[0], operator, args))
+                return self._tracer.write(call)
+        self.report_write(Kind.LEAF, targets[0], call.operator.name, call.args)
         for leaf in leaves:
             if leaf.is_leaf:
                 self._leaf_copies.play_copy(leaf)
-        return self._tracer.write(operator, args, kwargs)
+        return self._tracer.write(call)
 
-    def _write_to_view(self, operator: Operator, args: Any, kwargs: dict[str, Any], expanded: bool) -> Any:
+    def _write_to_inference_tensor(self, call: Call) -> Any:
+        """PyTorch raises as it moves the version, so the values have been written already."""
+        made_at = self.inference.origin_of(call.targets[0]) if self.inference else ()
+        bridged = not _carries_gradient(call)
+        self.report(self._fault(Kind.INFERENCE_WRITE, call, saved=made_at, origin=made_at, bridged=bridged))
+        return call.result_in_place()
+
+    def _write_to_view(self, call: Call, kind: Kind) -> Any:
         """No bridge is in place, so the values go on and the gradients are no reference."""
-        target = operator.targets(args, kwargs)[0]
-        kind = Kind.EXPANDED if expanded else Kind.VIEW
-        if not expanded and target._base is not None and is_trained(target._base):
-            kind = Kind.PARAMETER
-        elif expanded and self._views is not None:
-            self._outcome.trace.expands |= self._views.lines_that_expanded(target)
-        self._report(self._fault(kind, target, operator, args, bridged=kind is Kind.PARAMETER))
-        if expanded:
-            return target
+        target = call.targets[0]
+        if kind is Kind.EXPANDED:
+            self._outcome.trace.expands |= self._lines_that_expanded(target)
+            self.report(self._fault(kind, call, bridged=False))
+            return call.result_in_place()
+        if base_of(target) is not None and is_trained(root_of(target)):
+            self.report(self._fault(Kind.PARAMETER, call))
+        else:
+            self.report(self._fault(Kind.VIEW, call, bridged=False))
         # Through `.data` the version stays, or else the next use of the view would raise.
-        plain = [arg.data if isinstance(arg, torch.Tensor) else arg for arg in args]
+        plain = tuple(arg.data if isinstance(arg, torch.Tensor) else arg for arg in call.args)
         with torch.no_grad():
-            self._tracer.write(operator, tuple(plain), kwargs)
-        return target
+            self._tracer.write(Call(call.operator, plain, call.kwargs))
+        return call.result_in_place()
+
+    def _lines_that_expanded(self, target: torch.Tensor) -> set[Line]:
+        return self.views.lines_that_expanded(target) if self.views else set()
+
+    def _note_if_expanded(self, call: Call) -> None:
+        """PyTorch lets a masked or indexed write to an expanded tensor pass, and fails in its backward."""
+        target = call.targets[0]
+        if torch.is_grad_enabled() and is_expanded(target):
+            fault = self._fault(Kind.EXPANDED, call, bridged=False)
+            self._masked[self._tracer.current_path()] = fault, self._lines_that_expanded(target)
+
+    def backward_failed(self, message: str, path: CallPath) -> None:
+        if _EXPANDED in message:
+            for fault, lines in self._masked.values():
+                self._outcome.trace.expands |= lines
+                self.report(fault)
+        if path.sites:
+            self._outcome.trace.backward_error = message, path.sites[0]
+
+
+def _refusal(message: str, call: Call) -> Kind | None:
+    if _INFERENCE in message:
+        return Kind.INFERENCE_WRITE
+    if not call.targets or not any(text in message for text in (_LEAF, _EXPANDED, *_VIEW)):
+        return None
+    if is_expanded(call.targets[0]):  # for an expanded parameter, PyTorch complains of the leaf first
+        return Kind.EXPANDED
+    return Kind.LEAF if _LEAF in message else Kind.VIEW
+
+
+def _carries_gradient(call: Call) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(call.args))

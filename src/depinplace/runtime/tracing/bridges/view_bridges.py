@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch.utils.hooks import BackwardHook
 
-from depinplace.runtime.autograd import graph, internals, kernels
-from depinplace.runtime.autograd.kernels import Operator
-from depinplace.runtime.autograd.tensors import is_tensor
+from depinplace.runtime.autograd import engine, graph, kernels, saving
+from depinplace.runtime.autograd.kernels import Call
+from depinplace.runtime.autograd.tensors import address_of, base_of, is_tensor, root_of, storage_key
 from depinplace.runtime.python.patches import wrapped
 from depinplace.runtime.python.sites import is_machinery
 from depinplace.runtime.tracing.tracer import Tracer
@@ -57,33 +57,26 @@ class ViewBridges:
         }
         stack = ExitStack()
         stack.enter_context(kernels.intercepted(intercepted))
-        stack.enter_context(internals.around_functions(self._apply))
+        stack.enter_context(saving.around_functions(self._apply))
         for name in ("setup_input_hook", "setup_output_hook"):
             stack.enter_context(wrapped(BackwardHook, name, self._hooking))
         return stack
 
     def lines_that_expanded(self, tensor: torch.Tensor) -> set[Line]:
-        origin = self._origins.get(internals.storage_key(tensor))
+        origin = self._origins.get(storage_key(tensor))
         return {(frame.site.unit, frame.site.line) for frame in origin.stack[:1]} if origin else set()
 
-    def write(
-        self,
-        operator: Operator,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        fault_at: Callable[..., Fault],
-        report: Callable[[Fault], None],
-    ) -> Any:
-        targets = operator.targets(args, kwargs)
-        origin = self._origins.get(internals.storage_key(targets[0])) if targets else None
+    def write(self, call: Call, fault_at: Callable[..., Fault], report: Callable[[Fault], None]) -> Any:
+        targets = call.targets
+        origin = self._origins.get(storage_key(targets[0])) if targets else None
         if origin is None or not origin.bridged or (origin.kind is Kind.VIEW and not _is_tracked(targets[0])):
-            return self._tracer.write(operator, args, kwargs)
+            return self._tracer.write(call)
         target = targets[0]
         pieces = [piece for reference in origin.pieces if (piece := reference()) is not None]
         # A write wipes the history of all the views on a storage, so this is asked first.
         refused = not origin.pieces or any(piece is target for piece in pieces) or _derives_from_piece(target)
-        result = self._tracer.write(operator, args, kwargs)
-        fault = fault_at(origin.kind, target, operator, args, saved=origin.stack, saver=origin.operation)
+        result = self._tracer.write(call)
+        fault = fault_at(origin.kind, call, saved=origin.stack, saver=origin.operation)
         if refused:
             report(fault)
         for piece in pieces:
@@ -92,7 +85,7 @@ class ViewBridges:
             if not refused:  # the base was written, which PyTorch refuses when a piece is used again
                 node.register_prehook(lambda grads: report(fault))
         if origin.source is not None:
-            self._write_through(origin.source, target if target._base is None else target._base)
+            self._write_through(origin.source, root_of(target))
         return result
 
     def _write_through(self, source: torch.Tensor, copy: torch.Tensor) -> None:
@@ -103,8 +96,8 @@ class ViewBridges:
     def _remember(self, tensor: torch.Tensor, kind: Kind, operation: str, **facts: Any) -> _Origin:
         stack = tuple(map(Frame, self._tracer.current_path().sites))
         storage = tensor.untyped_storage()
-        origin = self._origins[storage._cdata] = _Origin(kind, stack, operation, **facts)
-        weakref.finalize(storage, self._origins.pop, storage._cdata, None)
+        origin = self._origins[address_of(storage)] = _Origin(kind, stack, operation, **facts)
+        weakref.finalize(storage, self._origins.pop, address_of(storage), None)
         return origin
 
     def _pieces(self, pieces: list[torch.Tensor], operation: str) -> list[torch.Tensor]:
@@ -129,13 +122,13 @@ class ViewBridges:
         return self._pieces([tensor.select(dim, index) for index in range(tensor.size(dim))], "unbind")
 
     def _expand(self, view: torch.Tensor) -> torch.Tensor:
-        if internals.current_node() is not None or 0 not in view.stride() or type(view) is not torch.Tensor:
+        if engine.current_node() is not None or 0 not in view.stride() or type(view) is not torch.Tensor:
             return view
         sites = self._tracer.current_path().sites
         if sites and (sites[0].unit, sites[0].line) in self._expands:
             view = view.clone()
             self._remember(view, Kind.EXPANDED, "expand")
-        elif internals.storage_key(view) not in self._origins:
+        elif storage_key(view) not in self._origins:
             self._remember(view, Kind.EXPANDED, "expand", bridged=False)
         return view
 
@@ -144,7 +137,7 @@ class ViewBridges:
         if isinstance(result, tuple) and any(map(is_tensor, result)):
             items = [self._copied(item, operation, writes_through) for item in result]
             return tuple(items) if type(result) is tuple else type(result)(*items)
-        if not is_tensor(result) or result._base is None or not _is_tracked(result):
+        if not is_tensor(result) or base_of(result) is None or not _is_tracked(result):
             return result
         copy = result.clone()
         self._remember(copy, Kind.VIEW, operation, source=result if writes_through else None)
@@ -168,11 +161,11 @@ def _is_tracked(tensor: torch.Tensor) -> bool:
 
 
 def _derives_from_piece(tensor: torch.Tensor) -> bool:
-    if tensor._base is None or not _is_tracked(tensor):
+    if base_of(tensor) is None or not _is_tracked(tensor):
         return False
     try:
         node: Any = tensor.grad_fn
-        base = tensor._base.grad_fn
+        base = root_of(tensor).grad_fn
     except RuntimeError:  # a restricted view that no bridge covers: the write will report it
         return False
     while node is not None and node is not base:

@@ -1,0 +1,128 @@
+"""Puts into words the errors from autograd that are no kind of fault: where it was raised, and the usual cause."""
+
+from __future__ import annotations
+
+import re
+
+from depinplace.sources.documents import display
+from depinplace.targets.runs import Run
+from depinplace_codemods.facts.places import Line, Unit
+
+_FRAME = re.compile(r'^(?:\[rank\d+\]:)? *File "(.+?)(?::cell (\d+))?", line (\d+)', re.MULTILINE)
+_ERROR = re.compile(r"^(?:\[rank\d+\]: )?\w*Error: (.+)", re.MULTILINE)
+_LONGEST_QUOTE = 200
+
+# By a part of PyTorch's message.
+_USUAL_CAUSES = {
+    "does not require grad and does not have a grad_fn": (
+        "Usually the loss was cut from the parameters by `.detach()`, `.item()`, `torch.tensor(...)`, numpy or "
+        "`argmax`, was computed under `no_grad`, or comes from frozen parameters only."
+    ),
+    "implicitly created only for scalar outputs": (
+        "Usually the loss still has one value for each sample: reduce it with `.mean()` or `.sum()`."
+    ),
+    "implicitly created only for real scalar outputs": (
+        "Usually the loss is complex: make it real, as `.abs()` does."
+    ),
+    "not have been used in the graph": (
+        "Usually the input that `autograd.grad` was given is a slice or a copy made after the forward pass, "
+        "or a parameter that this output does not depend on."
+    ),
+    "One of the differentiated Tensors does not require grad": (
+        "Usually `requires_grad_()` was not called on the input before the forward pass, or a parameter is frozen."
+    ),
+    "Can't call numpy() on Tensor that requires grad": (
+        "Usually a tensor is plotted or logged: call `.detach()` first. No gradient passes through numpy."
+    ),
+    "only change requires_grad flags of leaf variables": (
+        "Usually the flag is set on the result of an operation: use `.detach()` to cut it from its graph."
+    ),
+    "support the deepcopy protocol": (
+        "Usually a module keeps a computed tensor as an attribute, as the old `weight_norm` does: detach it, "
+        "or copy the module before its first forward pass."
+    ),
+    "can't optimize a non-leaf Tensor": (
+        "Usually the tensor was moved or scaled after `requires_grad` was set: set it last."
+    ),
+    "floating point and complex dtype can require gradients": (
+        "Usually the tensor was made from integers: give it a floating-point dtype."
+    ),
+    "out=... arguments don't support automatic differentiation": (
+        "Usually `out=` is there to save memory: assign the result instead."
+    ),
+    "cannot resize variables that require grad": "Usually `resize_` stands for `reshape` or `view`.",
+    "Mismatch in shape: grad_output": (
+        "Usually the gradient that the pass starts from has another shape than its output: use `torch.ones_like`."
+    ),
+    "returned an invalid gradient": (
+        "Usually a custom backward returns its gradients in another order or shape than forward's arguments, "
+        "or a parameter's `.data` changed shape after the forward pass."
+    ),
+    "returned an incorrect number of gradients": (
+        "Usually a custom backward lacks a `None` for an argument of forward that is no tensor."
+    ),
+    "returned nan values": (
+        "Usually that operation took the root, logarithm or norm of zero, or divided by it: add a small constant."
+    ),
+    "derivative for": "Usually the operation has no derivative, or no second one: use another, or detach its input.",
+    "marked with @once_differentiable": "Usually a second derivative is taken through a custom Function.",
+    "Expected to have finished reduction in the prior iteration": (
+        "Usually some parameters take no part in the loss: freeze them, or give DDP `find_unused_parameters=True`."
+    ),
+    "Expected to mark a variable ready only once": (
+        "Usually a reentrant checkpoint under DDP uses a parameter twice: pass `use_reentrant=False`."
+    ),
+    "Recomputed values for the following tensors have different metadata": (
+        "Usually a checkpointed function reads state that changed before backward, such as a cache."
+    ),
+    "leaf variable has been moved into the graph interior": (
+        "Usually a leaf that requires grad was written in place: write to a `.clone()` of it."
+    ),
+}
+_IN_BACKWARD = (
+    "The cause usually lies in the forward pass, or in a hook or a custom backward. "
+    "Under `torch.autograd.detect_anomaly()`, PyTorch also shows the forward line."
+)
+
+
+def explained(run: Run) -> str:
+    """Empty unless autograd raised the error that ended the run."""
+    errors = list(_ERROR.finditer(run.output))
+    if not run.status or not errors:
+        return ""
+    message = errors[-1][1].strip()
+    cause = next((cause for part, cause in _USUAL_CAUSES.items() if part in message), "")
+    line = _backward_that_raised(run, message)
+    if line is None and not cause:
+        return ""
+    line = line or _last_line_of_user(run, run.output[: errors[-1].start()])
+    quote = message.partition(". ")[0].rstrip(".")[:_LONGEST_QUOTE]
+    return f'Autograd raised "{quote}"{_at(line)}. {cause or _IN_BACKWARD} depinplace has no repair for this.'
+
+
+def _backward_that_raised(run: Run, message: str) -> Line | None:
+    for outcome in run.outcomes:
+        if outcome.trace.backward_error:
+            raised, site = outcome.trace.backward_error
+            if raised.startswith(message):
+                return site.unit, site.line
+    return None
+
+
+def _last_line_of_user(run: Run, traceback: str) -> Line | None:
+    files = {path for outcome in run.outcomes for path in outcome.process.files}
+    for path, cell, line in reversed(_FRAME.findall(traceback)):
+        if cell:
+            return Unit(path, int(cell)), int(line)
+        if path in files:
+            return Unit(path), int(line)
+    return None
+
+
+def _at(line: Line | None) -> str:
+    if line is None:
+        return ""
+    unit, number = line
+    if unit.cell is None:
+        return f" at {display(unit.path)}:{number}"
+    return f" at {display(unit.path)}:cell {unit.cell}:{number}"

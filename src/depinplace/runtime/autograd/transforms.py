@@ -1,0 +1,29 @@
+"""The wrappers that torch.func puts around a tensor, one for each transform that is running."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from depinplace.runtime.autograd import modes, private
+
+is_transformed: Callable[[torch.Tensor], bool] = private.fetch("_C._functorch.is_functorch_wrapped_tensor")
+_unwrap_once = private.fetch("_C._functorch.get_unwrapped")
+_below_autograd = private.fetch("_C._AutoDispatchBelowAutograd")
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain tensor inside, which has the storage, and whose version moves at every write."""
+    while is_transformed(tensor):
+        tensor = _unwrap_once(tensor)
+    return tensor
+
+
+def copy_for_saving(tensor: torch.Tensor) -> torch.Tensor:
+    """For a pack hook: a copy that the outer transforms can differentiate.
+
+    It has no history in the transform that saves it. Autograd puts that back, and it would make a cycle.
+    """
+    with modes.without_kernels(), torch.enable_grad(), _below_autograd():
+        return tensor.clone()

@@ -1,0 +1,115 @@
+"""Looks up what the explanation of a fault needs and the rules do not, while its backward pass still stands."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+
+from depinplace.runtime.autograd import graph, modes
+from depinplace.runtime.autograd.events import Pass
+from depinplace.runtime.autograd.tensors import is_tensor, tensors_in
+from depinplace.runtime.python.sites import CallPath, Sites, syntax_of
+from depinplace.runtime.tracing.naming import Naming
+from depinplace.runtime.tracing.saved import Saved, Writer
+from depinplace.runtime.tracing.writers import is_trained
+from depinplace_codemods.facts.faults import Details
+from depinplace_codemods.facts.places import Site
+
+_ADDING = {"append", "appendleft", "extend", "insert"}
+
+
+class Witness:
+    """One backward pass with hits. `this` is None for a tensor that was unpacked outside any pass."""
+
+    def __init__(
+        self,
+        sites: Sites,
+        this: Pass | None = None,
+        path: CallPath | None = None,
+        stepped: Mapping[int, frozenset[int]] | None = None,
+        first_new_node: int = 0,
+    ) -> None:
+        self.this = this
+        self.path = path
+        self._sites = sites
+        self._stepped = stepped or {}
+        self._first_new_node = first_new_node
+        self._naming = Naming(sites.frames(this.frame if this else None))
+
+    def details(self, saved: Saved, writer: Writer | None) -> Details:
+        naming = self._naming
+        saving_layer = saved.inspection.layer if saved.inspection else None
+        details = Details(
+            saving_layer=naming.layer(saving_layer),
+            writing_layer=naming.layer(writer.layer if writer else None),
+            loss=self._loss,
+            is_disjoint=only_its_version_moved(saved),
+        )
+        base = saved.base()
+        if base is not None and base.is_leaf:
+            details = replace(details, tensor=naming.name_of(base, saving_layer))
+        if writer is None or not (writer.facts.is_update or writer.frees):
+            return details
+        if base is not None and is_trained(base):
+            stepped = self._stepped.get(writer.optimizer or 0, frozenset())
+            network = naming.network_of(base, stepped)
+            details = replace(details, network=network, saving_layer=naming.owner_of(base))
+        container, filled_at = self._container
+        return replace(details, container=container, filled_at=filled_at)
+
+    @cached_property
+    def _loss(self) -> str:
+        roots = self.this.roots if self.this else []
+        return self._naming.name_of(roots[0]) if len(roots) == 1 else ""
+
+    @cached_property
+    def _container(self) -> tuple[str, Site | None]:
+        """A container through which this pass reaches a graph from before the last one, and its `append`."""
+        if self.this is None:
+            return "", None
+        nodes = graph.reachable(graph.root_nodes(self.this.roots))
+        old = {node for node in nodes if graph.sequence_number(node) < self._first_new_node}
+        for name, value in self._naming.visible:
+            if not is_tensor(value) and not old.isdisjoint(_nodes_in(value)):
+                additions = list(_additions_to(name.rpartition(".")[2], self._sites))
+                if additions:
+                    return name, additions[0] if len(additions) == 1 else None
+        return "", None
+
+
+def _nodes_in(container: object) -> list[graph.Node]:
+    try:
+        return graph.root_nodes(tensors_in(container))
+    except RuntimeError:  # a restricted view whose base was written has no grad_fn to show
+        return []
+
+
+def _additions_to(name: str, sites: Sites) -> Iterator[Site]:
+    """The calls such as `anything.name.append(...)` in the user's files that have run."""
+    for filename, unit in list(sites.units.items()):
+        if unit is None:
+            continue
+        for node in ast.walk(syntax_of(filename)):
+            match node:
+                case ast.Call(
+                    func=ast.Attribute(value=ast.Name(id=last) | ast.Attribute(attr=last), attr=verb)
+                ):
+                    if last == name and verb in _ADDING:
+                        end_line = node.end_lineno or node.lineno
+                        yield Site(unit, node.lineno, end_line, node.col_offset, node.end_col_offset)
+
+
+def only_its_version_moved(saved: Saved) -> bool:
+    """Whether the tensor is a slice, and the writes to the rest of its storage have left its values alone."""
+    tensor = saved.tensor
+    if saved.copy is None or not saved.moved or type(tensor) is not torch.Tensor:
+        return False
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return False
+    with modes.no_torch_function():
+        is_slice = tensor.numel() * tensor.element_size() < tensor.untyped_storage().nbytes()
+    return is_slice and not saved.differs()

@@ -1,0 +1,55 @@
+"""Notes the lines that have written to a tensor, and those whose writes cannot be called harmless."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from types import FrameType
+
+import torch
+
+from depinplace.protocol.run import Outcome
+from depinplace.runtime.autograd import engine
+from depinplace.runtime.autograd.transforms import is_transformed
+from depinplace.runtime.tracing.hooks import Hooks
+from depinplace.runtime.tracing.tracer import Tracer
+from depinplace_codemods.facts.places import Site
+
+_FRAMES_OF_TORCH = 3  # the user's line may have called `F.relu` or `nn.init.normal_`, under a default device
+
+
+class WrittenLines:
+    def __init__(self, tracer: Tracer, hooks: Hooks, outcome: Outcome) -> None:
+        self._tracer = tracer
+        self._hooks = hooks
+        self._outcome = outcome
+        self._in_transforms: set[Site] = set()
+
+    def note(self, caller: FrameType | None, targets: Sequence[torch.Tensor]) -> None:
+        units = self._tracer.sites.units
+        frame = caller
+        for _ in range(_FRAMES_OF_TORCH + 1):
+            if frame is None:
+                break
+            if unit := units[frame.f_code.co_filename]:
+                self._outcome.trace.wrote.add((unit, frame.f_lineno))
+                break
+            frame = frame.f_back
+        if targets and is_transformed(targets[0]) and self._hooks.are_suspended:
+            self._note_unwatched()
+
+    def _note_unwatched(self) -> None:
+        """Inside torch.func, we do not see what is saved."""
+        frames = self._tracer.sites.frames(sys._getframe())
+        if frames and engine.current_node() is None:
+            self._in_transforms.add(self._tracer.sites.site(frames[0]))
+            self._outcome.trace.wrote_in_transform = True
+
+    def suspects(self) -> set[Site]:
+        """The writes that overwrote a tensor that is still waiting for its backward pass, less the faults."""
+        suspects = set(self._in_transforms)
+        for saved in self._tracer.waiting():
+            for writer in saved.writers():
+                suspects.update(writer.path.sites[:1])
+        faulty = {fault.written[0].site for fault in self._outcome.trace.faults if fault.written}
+        return suspects - faulty
