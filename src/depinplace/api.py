@@ -6,7 +6,7 @@ import linecache
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from typing_extensions import Unpack
 
@@ -27,7 +27,7 @@ class _Options(TypedDict, total=False):
     inputs: Sequence[str]
     reference: str
     also: Sequence[str]
-    steps: int
+    steps: int | Literal["all"]
     seed: int
     device: str
     eval: bool

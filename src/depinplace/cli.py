@@ -14,7 +14,7 @@ from depinplace import pipeline
 from depinplace.report import github, json_format, terminal
 from depinplace.report.public import Report
 from depinplace.sources import writing
-from depinplace.targets.target import Request
+from depinplace.targets.target import Request, parse_steps
 
 app = typer.Typer(
     help="Finds, repairs and verifies the in-place writes that break PyTorch autograd. It runs your program.",
@@ -58,8 +58,10 @@ FormatOption = Annotated[
     Format, typer.Option("--format", help="What goes to stdout. text is the diff alone.")
 ]
 StepsOption = Annotated[
-    int | None,
-    typer.Option(metavar="N", help="Stop a training loop after N iterations; call an entry N times."),
+    str | None,
+    typer.Option(
+        metavar="N|all", help="Stop a training loop after N iterations, or never; call an entry N times."
+    ),
 ]
 SeedOption = Annotated[int | None, typer.Option(metavar="N", help="The seed for torch, numpy and random.")]
 DeviceOption = Annotated[
@@ -173,6 +175,8 @@ def _request(context: typer.Context) -> Request:
     options = {name: given[name] for name in vars(Request()) if name in given}
     for repeated in ("inputs", "also"):
         options[repeated] = tuple(given[repeated] or ()) or None
+    if given["steps"] is not None:
+        options["steps"] = parse_steps(given["steps"])
     path = given["target"]
     if path and command and path.endswith(".py") and not given["entry"]:  # `train.py -- --lr 1`
         return Request(path=path, arguments=command, **options)

@@ -1,16 +1,65 @@
-"""Says what a run that was stopped early has left unchecked."""
+"""Says what a run that was cut short has left unchecked."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from depinplace.diagnosis.subject import Subject
+from depinplace.report.wording import CUT_SHORT, listed
 from depinplace.sources.documents import display
+from depinplace.targets.result import Run
 from depinplace.targets.runs import Runner
+from depinplace_codemods.facts.places import Line
 
 
 def note_unchecked(runner: Runner, subject: Subject) -> None:
-    for unit, line in sorted(
-        {line for outcome in subject.outcomes for line in outcome.extent.skipped_backwards}
-    ):
-        place = display(unit.path) + f":cell {unit.cell}" * bool(unit.cell)
-        note = f"Not checked, as the run was stopped before it: the backward pass at {place}:{line}. Raise --steps."
-        runner.notes[note] = None
+    """With the user's own `--steps`, the run went as far as was asked."""
+    run = subject.run
+    if run is None or subject.error:
+        return
+    if run.failed_after_cut:
+        runner.notes[
+            f"{subject.target.name} failed after depinplace had cut a loop short, which may be the cause: "
+            f"{run.last_error}"
+        ] = None
+    training, suspects = _left_by_cuts(run)
+    parts = []
+    if training:
+        parts.append(f"the training at {_places(training)}")
+    if suspects and not subject.faults:
+        parts.append(f"a backward pass that may need what is overwritten at {_places(suspects)}")
+    if not parts:
+        return
+    sentence = f"{CUT_SHORT} before {' and '.join(parts)}. --steps all runs it to its end"
+    if subject.target.plan.steps:
+        runner.notes[f"{sentence}."] = None
+    else:
+        subject.unchecked = f"{sentence}, and --steps N accepts a shorter run."
+
+
+def _left_by_cuts(run: Run) -> tuple[set[Line], set[Line]]:
+    training: set[Line] = set()
+    suspects: set[Line] = set()
+    for outcome in run.outcomes:
+        extent = outcome.extent
+        if extent.stops:
+            training |= extent.awaited
+            suspects.update((site.unit, site.line) for site in outcome.trace.suspects)
+        if extent.was_stopped or run.failed_after_cut:
+            training |= extent.calls_ahead
+    for outcome in run.outcomes:  # another process may have run it
+        training = {line for line in training if not outcome.extent.in_place_lines.get(line)}
+    return training, suspects
+
+
+def _places(lines: Iterable[Line]) -> str:
+    names = []
+    for unit, number in sorted(lines, key=source_order):
+        cell = f":cell {unit.cell}" if unit.cell else ""
+        names.append(f"{display(unit.path)}{cell}:{number}")
+    return listed(names)
+
+
+def source_order(line: Line) -> tuple[str, int, int]:
+    unit, number = line
+    return unit.path, unit.cell or 0, number

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from depinplace.protocol.control import Extent
-from depinplace.protocol.programs import Program
+from depinplace.protocol.control import Budget, Extent
+from depinplace.protocol.programs import Command, Notebook, Program, Script
 from depinplace.protocol.reference import Replay, Values
 from depinplace.protocol.sandbox import Sandbox
 from depinplace.protocol.tracing import Trace, TracePlan
@@ -23,6 +23,9 @@ class Plan:
     device: str | None = None
     libraries: tuple[str, ...] = ()  # installed packages that count as the user's code
     compiled: bool = False  # let torch.compile compile
+    budget: Budget | None = (
+        None  # for finding a fault. With neither this nor `steps`, a program runs to its end.
+    )
 
     trace: TracePlan | None = None
     record: bool = False  # keep this run's values as the reference
@@ -34,6 +37,13 @@ class Plan:
     preloaded: tuple[
         str, ...
     ] = ()  # libraries that may have been imported before the program set its variables
+
+    @property
+    def cuts_loops(self) -> bool:
+        """On the real files, a program that was cut would go on to save a model that has hardly been trained."""
+        if self.steps or not self.budget or self.sandbox is Sandbox.NONE:
+            return False
+        return isinstance(self.program, Script | Notebook | Command)
 
 
 @dataclass

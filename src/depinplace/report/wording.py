@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import unicodedata
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from depinplace.findings import Results, TargetResult, Verification
+from depinplace.findings import Place, Results, TargetResult, Verification
 
+CUT_SHORT = "The run was cut short"
 _MOST_LISTED = 10
 _LEFT_OPEN = {
     "landlock": (
@@ -23,24 +25,48 @@ _LEFT_OPEN = {
 
 def printable(text: str) -> str:
     """Spells out control characters, so that a file's text cannot steer a terminal."""
-    hidden = ("Cc", "Cf", "Cs", "Zl", "Zp")
-    return "".join(
-        c if c in "\n\t" or unicodedata.category(c) not in hidden else ascii(c)[1:-1] for c in text
-    )
+    return "".join(map(_printable_character, text))
+
+
+def _printable_character(character: str) -> str:
+    if character in "\n\t" or unicodedata.category(character) not in ("Cc", "Cf", "Cs", "Zl", "Zp"):
+        return character
+    return ascii(character)[1:-1]
 
 
 def counted(number: int, noun: str, plural: str = "") -> str:
-    return f"{number} {noun if number == 1 else plural or noun + 's'}"
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number} {plural or noun + 's'}"
+
+
+def listed(names: Sequence[str]) -> str:
+    shown = ", ".join(names[:_MOST_LISTED])
+    if len(names) > _MOST_LISTED:
+        return f"{shown} and {len(names) - _MOST_LISTED} more"
+    return shown
 
 
 def about_target(target: TargetResult) -> str:
     if target.status == "unchecked":
+        if target.stopped and target.error.startswith(CUT_SHORT):
+            return f"Could not check all of {target.name}: {_no_fault(target)}. {target.error}"
         return f"Could not check {target.name}. {target.error}"
-    extent = counted(target.backwards, "backward pass", "backward passes")
-    extent += f" and {counted(target.steps, 'optimizer step')}" if target.steps else ""
-    ending = ", then stopped it (--steps runs it further)" if target.stopped else ""
-    result = "no fault" if target.status == "clean" else "faults found"
-    return f"Ran {target.name} {target.flags}".strip() + f" for {extent}{ending}: {result}."
+    sentence = f"Ran {target.name} {target.flags}".strip()
+    sentence += f" for {counted(target.backwards, 'backward pass', 'backward passes')}"
+    if target.steps:
+        sentence += f" and {counted(target.steps, 'optimizer step')}"
+    if target.stopped:
+        sentence += ", then stopped it (--steps runs it further)"
+    if target.status == "clean":
+        return f"{sentence}: {_no_fault(target)}."
+    return f"{sentence}: faults found. {target.error}".rstrip()
+
+
+def _no_fault(target: TargetResult) -> str:
+    if target.stopped:
+        return f"no fault in the first {counted(target.steps or target.backwards, 'step')}"
+    return "no fault"
 
 
 def about_verification(found: Verification) -> str:
@@ -68,11 +94,16 @@ def summary(report: Results) -> Iterator[str]:
     for level, sentence in _LEFT_OPEN.items():
         if any(target.sandbox == level for target in report.targets):
             yield sentence
+    if report.suspects:
+        yield (
+            f"{counted(len(report.suspects), 'suspect')} overwrote a saved tensor that no backward pass has used "
+            f"yet, and would break one that does: {_lines(report.suspects)}."
+        )
     if report.never_ran:
-        lines = [str(place).rpartition(":")[0] for place in report.never_ran]
-        more = f" and {len(lines) - _MOST_LISTED} more" if len(lines) > _MOST_LISTED else ""
-        what = counted(len(lines), "in-place line")
-        yield f"Not checked, as the run never reached a write there: {what} ({', '.join(lines[:_MOST_LISTED])}{more})."
+        yield (
+            f"Not checked, as the run never reached the backward pass, step or write there: "
+            f"{counted(len(report.never_ran), 'line')} ({_lines(report.never_ran)})."
+        )
     if report.suppressed:
         yield f"{counted(report.suppressed, 'finding')} suppressed by `# depinplace: ignore`."
     if report.findings:
@@ -82,23 +113,37 @@ def summary(report: Results) -> Iterator[str]:
         yield report.error
 
 
-def _totals(verifications: Sequence[Verification]) -> Iterator[Verification]:
+def _lines(places: Sequence[Place]) -> str:
+    return listed([str(place).rpartition(":")[0] for place in places])
+
+
+def _totals(verifications: Sequence[Verification]) -> list[Verification]:
     """There is one verification for each target."""
-    for check, device in dict.fromkeys((found.check, found.device) for found in verifications):
-        alike = [found for found in verifications if (found.check, found.device) == (check, device)]
-        outputs, gradients, values = map(
-            sum, zip(*((v.outputs, v.gradients, v.values) for v in alike), strict=True)
+    totals: dict[tuple[str, str], Verification] = {}
+    for found in verifications:
+        total = totals.get((found.check, found.device), Verification(found.check, found.device))
+        totals[found.check, found.device] = replace(
+            found,
+            outputs=total.outputs + found.outputs,
+            gradients=total.gradients + found.gradients,
+            values=total.values + found.values,
+            largest_error=max(total.largest_error, found.largest_error),
         )
-        yield Verification(check, device, outputs, gradients, values, max(v.largest_error for v in alike))
+    return list(totals.values())
 
 
 def _tally(report: Results) -> str:
-    statuses = [finding.repair.status if finding.repair else "" for finding in report.findings]
+    statuses = [finding.repair.status for finding in report.findings if finding.repair]
     repaired, proposed = statuses.count("applied"), statuses.count("proposed")
-    left = len(statuses) - repaired - proposed
-    parts = [f"repaired {counted(repaired, 'faulty line')}"] if repaired else []
-    parts += [f"would repair {counted(proposed, 'faulty line')} (nothing was written)"] if proposed else []
-    parts += [f"{counted(left, 'faulty line')} {'remains' if left == 1 else 'remain'}"] if left else []
-    parts += [f"left {counted(report.harmless, 'harmless in-place line')} alone"] if report.harmless else []
+    left = len(report.findings) - repaired - proposed
+    parts = []
+    if repaired:
+        parts.append(f"repaired {counted(repaired, 'faulty line')}")
+    if proposed:
+        parts.append(f"would repair {counted(proposed, 'faulty line')} (nothing was written)")
+    if left:
+        parts.append(counted(left, "faulty line remains", "faulty lines remain"))
+    if report.harmless:
+        parts.append(f"left {counted(report.harmless, 'harmless in-place line')} alone")
     sentence = "; ".join(parts)
     return f"{sentence[0].upper()}{sentence[1:]}."

@@ -7,18 +7,16 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from depinplace.protocol import folder as run_folder
-from depinplace.protocol.programs import Entry, Guess
 from depinplace.runtime.autograd import events, internals
 from depinplace.runtime.autograd.events import Pass
-from depinplace.runtime.control import devices, seeding
+from depinplace.runtime.control import devices, ranks, seeding
 from depinplace.runtime.control.stopper import Stopper
 from depinplace.runtime.participant import Participant
+from depinplace.runtime.python import line_events
 from depinplace.runtime.python.patches import wrapped
 from depinplace.runtime.python.sites import error_is_expected
 from depinplace.runtime.reference.comparer import Comparer
@@ -37,7 +35,10 @@ class Observer:
         records = plan.record or bool(plan.replay and plan.replay.comparison)
         self.recorder = Recorder(plan, process.sites, self._open_ledger) if records else None
         self.stop: Callable[[], None] = self._stop_process
-        self._stops: list[Any] | None = None
+        self._stopper = Stopper(process, lambda: self.stop())
+        if self.tracing:
+            self.tracing.lines.extent = self._outcome.extent
+            self.tracing.lines.on_reached = self._publish_from_worker
 
     def watching(self) -> ExitStack:
         plan, stack = self._plan, ExitStack()
@@ -50,11 +51,7 @@ class Observer:
             enter(self.tracing.active(plan.trace))
         if self.recorder:
             enter(self.recorder.recording())
-        limit = not isinstance(plan.program, Entry | Guess)
-        stopper = Stopper(
-            plan, self._process.sites, self._outcome, lambda: self.stop(), self._chosen_stops, limit
-        )
-        enter(stopper.counting())
+        enter(self._stopper.counting())
         return stack
 
     def _compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -70,7 +67,7 @@ class Observer:
         if not outcome.process.label:
             self._process.label()
             self._process.publish()  # so that a process that dies later is missed
-        if outcome.process.rank is None and _world_size() > 1:
+        if outcome.process.rank is None and ranks.world_size() > 1:
             outcome.process.rank = torch.distributed.get_rank()
         try:
             yield
@@ -92,20 +89,20 @@ class Observer:
             self.recorder, self._outcome.values.left_early = None, True
             self._process.leave(1)
 
-    def _chosen_stops(self) -> list[Any]:
-        if self._stops is None:
-            assert self._plan.replay
-            path = Path(self._plan.replay.folder, f"{self._process.label()}.stops")
-            self._stops = run_folder.load(path) if path.exists() else []
-        return self._stops
+    def _publish_from_worker(self) -> None:
+        """A DataLoader's workers may be killed at the end, with no time to tell which lines they ran."""
+        if torch.utils.data.get_worker_info():
+            self._process.publish()
 
     def _stop_process(self) -> None:
         if os.environ.get("PYTEST_CURRENT_TEST") and "pytest" in sys.modules:
             sys.modules["pytest"].skip("depinplace stopped a long training loop")
-        self._process.leave_with_peers(int(os.environ.get("LOCAL_WORLD_SIZE") or _world_size()))
+        self._process.leave_with_peers(ranks.on_this_machine())
 
     def forked(self) -> None:
-        self._stops = None
+        self._stopper.start_afresh()
+        if self.tracing and line_events.is_free():
+            self.tracing.lines.resume()
         if self.recorder:
             self.recorder.forked()
 
@@ -117,14 +114,8 @@ class Observer:
             self.tracing.fill_in()
 
     def close(self) -> None:
+        if self.tracing:  # the recorder chooses by the faults what else to record
+            self.tracing.fill_in()
         if self.recorder:
             self.recorder.close()
-        if self._outcome.extent.stops and not self._plan.replay:
-            run_folder.store(
-                self._outcome.extent.stops, Path(self._plan.folder, f"{self._process.label()}.stops")
-            )
-
-
-def _world_size() -> int:
-    distributed = torch.distributed
-    return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
+        self._stopper.close()

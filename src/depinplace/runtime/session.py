@@ -17,7 +17,7 @@ from depinplace.protocol.control import Extent
 from depinplace.protocol.errors import CannotCheck
 from depinplace.protocol.run import Outcome, Plan
 from depinplace.protocol.sandbox import Sandbox
-from depinplace.runtime.control import variables
+from depinplace.runtime.control import loops, variables
 from depinplace.runtime.overlay import loading, renaming
 from depinplace.runtime.participant import Participant
 from depinplace.runtime.python.patches import after_import, wrapped
@@ -38,6 +38,8 @@ class Session(Participant):
         enter = self._stack.enter_context
         self._set_up_files()
         enter(loading.from_source(self.sites, lambda path: self.outcome.process.files.add(path)))
+        if self.plan.cuts_loops:
+            enter(loops.with_counters(self.sites))
         enter(after_import("torch", self._watch_torch))
         enter(wrapped(os, "_exit", self._exit))
         atexit.register(self.finish)
@@ -80,7 +82,8 @@ class Session(Participant):
 
     def _forked(self) -> None:
         self._lock = threading.RLock()
-        extent = Extent(in_place_lines=self.outcome.extent.in_place_lines)
+        parent = self.outcome.extent
+        extent = Extent(in_place_lines=parent.in_place_lines, units=parent.units, updates=parent.updates)
         vars(self.outcome).update(vars(Outcome(extent=extent)))
         if self.observer:
             self.observer.forked()
@@ -129,6 +132,6 @@ def join(plan_path: str) -> None:
         script = getattr(sys, "argv", [""])[0]
         if os.path.isfile(script) and (unit := session.sites.units[script]):
             session.outcome.process.files.add(unit.path)
-            if plan.replay and unit in plan.replay.origins:
+            if plan.cuts_loops or (plan.replay and unit in plan.replay.origins):
                 loading.take_over_script(script)
         session.start()

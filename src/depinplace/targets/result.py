@@ -10,6 +10,7 @@ from depinplace.targets import sandboxes
 from depinplace_codemods.facts.faults import Fault
 
 _MISSING_MODULE = re.compile(r"ModuleNotFoundError: No module named (.*)\s*$")
+_ERROR_LINE = re.compile(r"^(?:\[\w+\]: )?[\w.]*(?:Error|Exception)\b.*", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Run:
     timeout: float
     interrupted: bool = False
     not_started: str = ""  # why the program, or a Python that it started, could not run
+    failed_after_cut: bool = False  # which is then no failure of the program
 
     @property
     def faults(self) -> list[Fault]:
@@ -38,6 +40,16 @@ class Run:
         return self.status == 1 and any(outcome.process.ran_tests for outcome in self.outcomes)
 
     @property
+    def last_error(self) -> str:
+        """The last line of the output that names an exception."""
+        return ["", *_ERROR_LINE.findall(self.output)][-1][:300]
+
+    def may_have_failed_by_a_cut(self) -> bool:
+        """A program may count on its loops running in full. An in-place error is never the cut's doing."""
+        was_cut = any(outcome.extent.was_cut for outcome in self.outcomes)
+        return was_cut and (self.status or 0) > 0 and not re.search("in-?place", self.last_error)
+
+    @property
     def failure(self) -> str:
         """Why the program did not run to its end, if it did not."""
         for outcome in self.outcomes:
@@ -53,6 +65,8 @@ class Run:
             )
         if self.status < 0:
             return f"The program was killed by signal {-self.status}."
+        if self.failed_after_cut:
+            return ""
         if self.status:
             return self._exit_status()
         if any(map(_died_in_training, self.outcomes)):

@@ -29,7 +29,9 @@ __all__ = ["Run", "Runner"]
 
 _POLL_SECONDS = 0.25
 _OUTPUT_BYTES = 6000
-_OWN_FRAMES = re.compile(r'  File "[^"\n]*depinplace[/\\]runtime[/\\][^\n]*\n(?:    [^\n]*\n)*')
+_OWN_FRAMES = re.compile(
+    r'  File "(?:[^"\n]*depinplace[/\\]runtime[/\\]|<frozen runpy>)[^\n]*\n(?:    [^\n]*\n)*'
+)
 
 
 class Runner:
@@ -55,6 +57,7 @@ class Runner:
         self._started = 0
         self._early_variables: dict[tuple[str, str | None], dict[str, str]] = {}
         self._interrupted_run: tuple[Target, Run] | None = None
+        self._endings_after_cuts: dict[str, tuple[int, str]] = {}
         self._removals: list[threading.Thread] = []
         self.count = 0
 
@@ -85,11 +88,22 @@ class Runner:
         run = self._attempt(target, plan, edited or {})
         while self._has_learned_from(run, target):
             run = self._attempt(target, plan, edited or {})
+        run = self._excuse_cut(run)
         for outcome in run.outcomes:
             self.notes.update(dict.fromkeys(outcome.notes))
         if run.interrupted:
             self._interrupted_run = target, run
         return run
+
+    def _excuse_cut(self, run: Run) -> Run:
+        """A replay is only excused the failure that its reference had, after as many backward passes."""
+        if not run.may_have_failed_by_a_cut():
+            return run
+        ending = run.backwards, run.last_error.partition("Error")[0]
+        if run.plan.replay and self._endings_after_cuts.get(run.plan.replay.folder) != ending:
+            return run
+        self._endings_after_cuts[run.plan.folder] = ending
+        return replace(run, failed_after_cut=True)
 
     def _has_learned_from(self, run: Run, target: Target) -> bool:
         """Whether the run ended at its start, to be started in another way."""

@@ -52,7 +52,7 @@ _TARGET_KEYS = {
     "input": _TEXTS,
     "reference": _TEXT,
     "also": _TEXTS,
-    "steps": _INTEGER,
+    "steps": _Type('an integer or "all"', (int, str)),
     "seed": _INTEGER,
     "device": _TEXT,
     "eval": _SWITCH,

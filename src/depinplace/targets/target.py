@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import ast
 import importlib.util
+import math
 import os
 import shlex
 import shutil
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
+from depinplace.protocol.control import Budget
 from depinplace.protocol.errors import CannotCheck
 from depinplace.protocol.programs import Command, Entry, Notebook, Script, is_notebook
 from depinplace.protocol.run import Plan
@@ -20,6 +23,7 @@ from depinplace.targets import interpreters
 from depinplace.targets.preloading import FOR_NOTEBOOKS, preloadable
 
 DEFAULT_TIMEOUT = 600.0
+BUDGET = Budget(seconds=60.0, passes=20_000)  # for finding a fault
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class Request:
     init: str | None = None
     inputs: tuple[str, ...] | None = None
     reference: str | None = None
-    steps: int | None = None
+    steps: int | Literal["all"] | None = None
     seed: int | None = None
     device: str | None = None
     eval: bool | None = None
@@ -58,6 +62,8 @@ class Target:
 
     @property
     def timeout(self) -> float:
+        if self.request.steps == "all":
+            return self.request.timeout or math.inf
         return self.request.timeout or DEFAULT_TIMEOUT
 
     @property
@@ -75,7 +81,9 @@ def entry_of(request: Request, name: str) -> Entry:
 
 def resolve(request: Request, folder: str, documents: Documents) -> Target:
     _check_options(request)
-    plan = Plan(Script(request.path or ""), (), request.seed or 0, request.steps, request.device)
+    plan = _with_length(
+        Plan(Script(request.path or ""), (), request.seed or 0, device=request.device), request
+    )
     python = interpreters.choose(request.python, folder)
     target = _with_root(Target(name_of(request, folder), plan, folder, request, python=python), Path(folder))
     if request.command:
@@ -107,9 +115,28 @@ def _check_options(request: Request) -> None:
         raise CannotCheck("Give either a file (with --entry, if any) or a command, not both.")
     if not request.entry and (request.init is not None or request.inputs or request.reference):
         raise CannotCheck("--init, --input and --reference describe one model. Name it with --entry.")
+    if isinstance(request.steps, str) and request.steps != "all":
+        raise CannotCheck(f"--steps takes a number or 'all', not {request.steps!r}.")
     for limit in (request.steps, request.timeout):
-        if limit is not None and limit <= 0:
+        if isinstance(limit, int | float) and limit <= 0:
             raise CannotCheck("--steps and --timeout must be positive.")
+
+
+def parse_steps(text: str) -> int | str:
+    try:
+        return int(text)
+    except ValueError:
+        return text
+
+
+def _with_length(plan: Plan, request: Request) -> Plan:
+    if request.steps == "all":
+        return plan
+    if request.steps:
+        return replace(plan, steps=request.steps)
+    # The rest of the time limit is for the start, and for what comes after the last stop.
+    seconds = min(BUDGET.seconds, (request.timeout or DEFAULT_TIMEOUT) / 3)
+    return replace(plan, budget=BUDGET._replace(seconds=seconds))
 
 
 def _with_root(target: Target, folder: Path) -> Target:

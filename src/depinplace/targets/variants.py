@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from depinplace.protocol.errors import CannotCheck
 from depinplace.protocol.programs import is_notebook
-from depinplace.targets.target import Request
+from depinplace.targets.target import Request, parse_steps
 
 
 def expand(request: Request) -> list[Request]:
@@ -42,8 +42,8 @@ class _EntryFlags(argparse.ArgumentParser):
         super().__init__(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
         for flag in ("--entry", "--init", "--reference", "--device"):
             self.add_argument(flag)
-        for flag in ("--steps", "--seed"):
-            self.add_argument(flag, type=int)
+        self.add_argument("--steps", type=parse_steps)
+        self.add_argument("--seed", type=int)
         for flag in ("--eval", "--input-grad"):
             self.add_argument(flag, action=argparse.BooleanOptionalAction)
         self.add_argument("--input", dest="inputs", action="append")

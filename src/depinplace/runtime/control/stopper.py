@@ -1,173 +1,226 @@
-"""Ends a long training loop between two iterations.
+"""Cuts and stops a program's training loops, always between two iterations.
 
-The reference run chooses the backward call after which to stop. Later runs follow that choice, and all run on
-to the end of the iteration, so a repair that reorders steps within it has done the same work.
+A run that looks for faults decides as it goes, and writes down after which backward pass it did what. Later runs
+follow that list. All run on to the end of the iteration, so a repair that reorders steps within it has done the
+same work.
 """
 
 from __future__ import annotations
 
-import ast
-import functools
+import inspect
 import os
-import sys
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from types import FrameType
-from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
-from depinplace.protocol.run import Outcome, Plan
+from depinplace.protocol import folder as run_folder
+from depinplace.protocol.control import Action, BackwardCall, Extent, Order
+from depinplace.protocol.programs import Entry, Guess, Notebook
 from depinplace.runtime.autograd import events
 from depinplace.runtime.autograd.events import Pass
+from depinplace.runtime.control import ranks
+from depinplace.runtime.control.batches import Batches
+from depinplace.runtime.control.iterations import Iterations
+from depinplace.runtime.control.lookout import Lookout
+from depinplace.runtime.control.loops import LiveLoop, LoopFinder
+from depinplace.runtime.control.pacing import Moment, Pacing
 from depinplace.runtime.overlay.origins import original_lines
+from depinplace.runtime.participant import Participant
 from depinplace.runtime.python import line_events
-from depinplace.runtime.python.sites import Sites, enclosing_statements, is_machinery, outward, syntax_of
-from depinplace_codemods.facts.places import Line
+from depinplace.runtime.python.sites import enclosing_statements
 
-LEAST_STEPS = 12  # reaches a fault that comes every fifth iteration twice
-MOST_STEPS = 200
-SECONDS = 4.0
-SECONDS_FOR_A_LATER_PHASE = 10.0
-DISTRIBUTED_STEPS = 24  # ranks have to agree, so the clock has no say
-_PATIENCE = 20  # times the steps, for programs that accumulate gradients or only call autograd.grad
-
-_Call = tuple[str, tuple[Line, ...]]  # the current test, and the stack
+_PUBLISH_SECONDS = 1.0  # for the progress line, and for Ctrl-C
+_IDLE_BATCHES, _IDLE_SECONDS = 3, 1.0  # what a validation loop gets once training is being cut
+_OVERRUN = 4000  # passes after which a replay is stopped, if an edit has removed the call to stop at
 
 
 class Stopper:
-    def __init__(
-        self,
-        plan: Plan,
-        sites: Sites,
-        outcome: Outcome,
-        stop: Callable[[], None],
-        follow: Callable[[], Any],
-        limit: bool,
-    ) -> None:
-        self._plan, self._sites, self._outcome, self._stop, self._follow = plan, sites, outcome, stop, follow
-        self._counts: Counter[_Call] = Counter()
-        self._started: dict[_Call, float] = {}
-        self._followers: dict[_Call, list[int]] = {}  # the optimizers that stepped right after a call
-        self._last: _Call | None = None
-        self._steps: Counter[int] = Counter()
-        self._accumulates = self._has_optimizer = False
-        self._stopping = not limit
+    def __init__(self, process: Participant, stop: Callable[[], None]) -> None:
+        self._process, self._plan, self._stop = process, process.plan, stop
+        self._loops = LoopFinder()
+        self._batches = Batches(self._ends_idle_epoch)
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """Also in a forked child, which has an outcome of its own."""
+        self._extent = self._process.outcome.extent
+        self._iterations = Iterations()
+        self._pacing = Pacing(self._plan, self._extent, self._iterations)
+        self._lookout = Lookout(self._process.sites, self._extent)
+        self._loop_names: dict[BackwardCall, list[Hashable]] = {}
+        self._reference: Extent | None = None
+        self._agreement: ranks.Agreement | None = None
+        self._is_stopping = isinstance(self._plan.program, Entry | Guess)  # these end by themselves
+        self._has_cut = False
+        self._published = time.monotonic()
 
     def counting(self) -> ExitStack:
         stack = ExitStack()
         stack.enter_context(events.on_backward(self._backward))
-        stack.enter_context(events.on_step(lambda optimizer: None, self._stepped))
+        stack.enter_context(events.on_step(self._stepping, self._stepped))
         stack.enter_context(events.on_new_parameters(self._made_optimizer))
+        if self._plan.cuts_loops:
+            stack.enter_context(self._batches.watching())
         return stack
 
+    def close(self) -> None:
+        if self._extent.stops and not self._plan.replay:
+            self._lookout.fill_in()
+            run_folder.store(self._extent, Path(self._plan.folder, f"{self._process.label()}.stops"))
+
     def _made_optimizer(self, parameters: object) -> None:
-        self._has_optimizer = True
+        self._iterations.has_optimizer = True
+
+    def _stepping(self, optimizer: Optimizer) -> None:
+        if not self._plan.replay:
+            self._lookout.note_update()
 
     def _stepped(self, optimizer: Optimizer) -> None:
-        self._steps[id(optimizer)] += 1
-        self._outcome.extent.steps += 1
-        if self._last is not None:
-            self._followers.setdefault(self._last, []).append(id(optimizer))
-            self._last = None
+        self._iterations.note_step(id(optimizer))
+        self._extent.steps += 1
 
     @contextmanager
     def _backward(self, this: Pass) -> Iterator[None]:
-        lines = original_lines(self._plan, self._sites)
-        call = self._last = os.environ.get("PYTEST_CURRENT_TEST", ""), lines
-        self._counts[call] += 1
-        self._started.setdefault(call, time.monotonic())
-        self._accumulates |= this.accumulates
-        self._outcome.extent.backwards += 1
-        if this.roots and not self._outcome.process.device.startswith("cuda"):
-            self._outcome.process.device = str(this.roots[0].device)
+        stack = original_lines(self._plan, self._process.sites)
+        call = BackwardCall(os.environ.get("PYTEST_CURRENT_TEST", ""), stack)
+        self._iterations.note_backward(call, this.accumulates)
+        self._extent.backwards += 1
+        process = self._process.outcome.process
+        if this.roots and not process.device.startswith("cuda"):
+            process.device = str(this.roots[0].device)
+        if not self._plan.replay:
+            self._lookout.note_update()
         yield
-        if not self._stopping and (loops_out := self._due(call, this.accumulates)) is not None:
-            self._outcome.extent.stops.append((call, self._counts[call], loops_out))
-            self._outcome.extent.skipped_backwards |= self._later_phases(this.frame)
-            self._stop_after_iteration(this.frame, loops_out)
-
-    def _later_phases(self, start: FrameType) -> set[Line]:
-        """The backward calls of loops and functions that have not trained yet. A stop would skip them."""
-        if os.environ.get("PYTEST_CURRENT_TEST"):  # the other tests still run
-            return set()
-        reached = {line for _, lines in self._counts for line in lines}
-        return {
-            (unit, line)
-            for filename in {frame.f_code.co_filename for frame in outward(start)}
-            if (unit := self._sites.units[filename])
-            for line, around in _backward_calls(syntax_of(filename)).items()
-            if not any(where == unit and number in around for where, number in reached)
-        }
-
-    def _due(self, call: _Call, accumulates: bool) -> int | None:
-        """If it is time to stop: how many loops out from the call the training loop is."""
-        count = self._counts[call]
-        if self._plan.replay:
-            chosen = (out for stop, at, out in self._follow() if (stop, at) == (call, count))
-            # An edit that removed the chosen call must not run for ever.
-            return next(chosen, 0 if count > _PATIENCE * max(self._plan.steps or 0, MOST_STEPS) else None)
-        followers = self._followers.get(call, [])
-        agents = max(len(set(followers)), 1) if len(set(followers)) < len(followers) else 1
-        least = self._plan.steps or LEAST_STEPS
-        if not accumulates and self._accumulates:
-            return None
-        awaits_steps = (
-            self._plan.steps is None and self._has_optimizer and max(self._steps.values(), default=0) < 2
-        )
-        if count < least * agents * (_PATIENCE if awaits_steps or not accumulates else 1):
-            return None
-        if self._plan.steps is None and not self._is_enough(call, count // agents):
-            return None
-        return int(agents > 1)
-
-    def _is_enough(self, call: _Call, iterations: int) -> bool:
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            return iterations >= DISTRIBUTED_STEPS
-        seconds = time.monotonic() - self._started[call]
-        if iterations < MOST_STEPS and seconds <= SECONDS:
-            return False
-        is_patient = self._counts[call] < _PATIENCE * MOST_STEPS and seconds <= SECONDS_FOR_A_LATER_PHASE
-        return not (is_patient and self._later_phases(sys._getframe()))
-
-    def _stop_after_iteration(self, start: FrameType, loops_out: int) -> None:
-        loops = [
-            (frame, statement)
-            for frame in outward(start)
-            if not is_machinery(frame.f_code.co_filename)
-            for statement in enclosing_statements(frame)
-            if isinstance(statement, ast.For | ast.While)
-        ]
-        if not loops:
-            self._stop()
+        self._batches.note_training()
+        if self._is_stopping:
             return
-        self._stopping = True
-        frame, loop = loops[min(loops_out, len(loops) - 1)]
-        body = range(max(loop.body[0].lineno, loop.lineno + 1), (loop.end_lineno or 0) + 1)
+        if self._plan.replay:
+            orders = self._follow(call)
+        else:
+            orders = self._decide(call, this.frame)
+            self._publish_now_and_then()
+        if orders:
+            self._extent.stops[call, self._iterations.passes[call]] = orders
+            self._carry_out(orders, this.frame)
 
-        def on_line(frame: FrameType, event: str, arg: Any) -> Any:
-            if event == "return" or (event == "line" and frame.f_lineno not in body):
-                self._stopping, frame.f_trace = False, None
-                self._stop()
-                return None
-            return on_line
+    def _publish_now_and_then(self) -> None:
+        if time.monotonic() - self._published > _PUBLISH_SECONDS:
+            self._process.publish()
+            self._published = time.monotonic()
 
-        line_events.follow(frame, on_line)
+    def _followed(self) -> Extent:
+        """How far the matching process of the reference run got."""
+        if self._reference is None:
+            assert self._plan.replay
+            path = Path(self._plan.replay.folder, f"{self._process.label()}.stops")
+            self._reference = run_folder.load(path) if path.exists() else Extent()
+        return self._reference
 
+    def _follow(self, call: BackwardCall) -> list[Order]:
+        reference, passes = self._followed(), self._iterations.passes[call]
+        if reference.stops and passes > 2 * reference.backwards + _OVERRUN:
+            return [Order(Action.STOP, 0)]
+        return reference.stops.get((call, passes), [])
 
-@functools.lru_cache(maxsize=64)
-def _backward_calls(tree: ast.Module) -> dict[int, range]:
-    """The line of each, with the lines of the innermost loop or function around it."""
-    found = {}
-    for block in ast.walk(tree):  # from the outside in
-        if (
-            isinstance(block, ast.For | ast.While | ast.FunctionDef)
-            and getattr(block, "name", "") != "backward"
-        ):
-            for call in ast.walk(block):
-                if isinstance(call, ast.Call) and getattr(call.func, "attr", "") == "backward":
-                    found[call.lineno] = range(block.lineno, (block.end_lineno or 0) + 1)
-    return found
+    def _decide(self, call: BackwardCall, frame: FrameType) -> list[Order]:
+        if call not in self._loop_names:
+            self._loop_names[call] = [(call.test, loop.name()) for loop in self._loops.around(frame)]
+        names = self._loop_names[call]
+        has_fault = bool(self._process.outcome.trace.faults)
+        if agreement := self._agreement_of_ranks():
+            has_fault = agreement.any_has_fault(has_fault)
+        if ranks.on_this_machine() < ranks.world_size() and self._plan.budget and not self._plan.steps:
+            # Ranks on several machines share no folder, so only a count can stop them together.
+            is_over = self._iterations.has_had_enough(call, is_distributed=True)
+            return [Order(Action.STOP, 0)] if is_over else []
+        moment = Moment(
+            call,
+            names,
+            has_fault,
+            is_distributed=agreement is not None,
+            others_follow=bool(call.test) or isinstance(self._plan.program, Notebook),
+            iterations=lambda: self._iterations_of(self._loops.around(frame), call),
+            outlook=self._lookout.outlook,
+        )
+        orders = self._pacing.decide(moment)
+        if agreement:
+            orders = agreement.settle(self._extent.backwards, orders)
+        for action, index in orders:
+            if action is Action.CUT and index < len(names):
+                self._pacing.note_cut(names, index)
+        if orders and not call.test:  # the other tests still run
+            self._lookout.note_stop()
+        return orders
+
+    def _agreement_of_ranks(self) -> ranks.Agreement | None:
+        if ranks.world_size() == 1:
+            return None
+        if self._agreement is None:
+            self._agreement = ranks.Agreement(self._plan.folder, self._process.label())
+        return self._agreement
+
+    def _iterations_of(self, loops: Sequence[LiveLoop], call: BackwardCall) -> list[int | None]:
+        """A test is never cut, as it may assert what training achieves."""
+        counts: list[int | None] = [None] * len(loops)
+        if self._plan.cuts_loops and not call.test:
+            for index in range(len(loops)):
+                if cuttable := self._cuttable(loops, index):
+                    counts[index] = cuttable.iterations
+        return counts
+
+    def _cuttable(self, loops: Sequence[LiveLoop], index: int) -> LiveLoop | Batches | None:
+        """The innermost loop that has no counter is taken to be the one over the DataLoader."""
+        if loops[index].iterations is not None:
+            return loops[index]
+        if all(inner.iterations is not None for inner in loops[:index]):
+            return self._batches
+        return None
+
+    def _carry_out(self, orders: Sequence[Order], frame: FrameType) -> None:
+        loops = self._loops.around(frame)
+        if not loops:
+            self._end()
+            return
+        for action, wanted in orders:
+            index = min(wanted, len(loops) - 1)
+            if action is Action.STOP:
+                self._is_stopping = True
+                line_events.on_leaving(loops[index].frame, loops[index].body_lines, self._end)
+            elif action is Action.STOP_AFTER_LOOP:
+                self._stop_after(loops[index])
+            elif cuttable := self._cuttable(loops, index):
+                self._has_cut = True
+                cuttable.end_after_this_iteration()
+
+    def _stop_after(self, loop: LiveLoop) -> None:
+        """A library's loop ends with the user's statement that has called it, such as `trainer.fit(...)`."""
+        if loop.frame.f_code.co_flags & inspect.CO_GENERATOR:  # each `yield` leaves the frame
+            return
+        if self._process.sites.units[loop.frame.f_code.co_filename]:
+            line_events.on_leaving(loop.frame, loop.lines, self._end)
+            return
+        callers = self._process.sites.frames(loop.frame)
+        if callers and (statements := enclosing_statements(callers[0])):
+            lines = range(statements[0].lineno, (statements[0].end_lineno or 0) + 1)
+            line_events.on_leaving(callers[0], lines, self._end)
+
+    def _end(self, by_exception: bool = False) -> None:
+        """An exception is left to run its course."""
+        self._is_stopping = False
+        if not by_exception:
+            self._extent.was_stopped = True
+            self._stop()
+
+    def _ends_idle_epoch(self, request: int, batches: int, seconds: float) -> bool:
+        if not self._has_cut:
+            return False
+        if self._plan.replay:
+            return request in self._followed().loader_cuts
+        if batches < _IDLE_BATCHES or seconds < _IDLE_SECONDS or ranks.world_size() > 1:
+            return False
+        self._extent.loader_cuts.add(request)
+        return True

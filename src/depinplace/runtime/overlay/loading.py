@@ -1,4 +1,4 @@
-"""Makes Python import the user's files through the shadow, where a run's edited sources lie."""
+"""Makes Python import the user's files from the source that the run sees, which may have been edited."""
 
 from __future__ import annotations
 
@@ -48,6 +48,10 @@ class _ScriptImporter(importlib.abc.InspectLoader):
 
     def find_spec(self, name: str, target: ModuleType | None = None) -> ModuleSpec | None:
         return importlib.util.spec_from_loader(name, self, is_package=False) if name == "__main__" else None
+
+    def get_code(self, name: str) -> CodeType:
+        """Under this file's name, so that tracebacks leave it out."""
+        return compile(self.get_source(name), __file__, "exec")
 
     def get_source(self, name: str) -> str:
         folder = os.path.dirname(os.path.realpath(self._path))

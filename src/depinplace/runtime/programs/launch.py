@@ -57,7 +57,7 @@ def _exit_status(code: object) -> int:
 
 def _skip_torch_finalizers() -> None:
     """They only unregister operators, one by one."""
-    for finalizer, info in list(vars(weakref.finalize)["_registry"].items()):
+    for finalizer, info in vars(weakref.finalize)["_registry"].copy().items():
         if getattr(info.func, "__module__", "") == "torch.library":
             finalizer.atexit = False
 

@@ -2,7 +2,7 @@
 
 A thread has a single trace function. Python calls it as each function starts, and what it returns is then
 called for the lines of that frame. A frame's own function is only called while its thread has one as well, so
-whoever follows a frame keeps tracing switched on until `follow`'s callback is done.
+tracing stays switched on for as long as `on_leaving` waits for a frame.
 """
 
 from __future__ import annotations
@@ -15,6 +15,17 @@ from types import FrameType
 from typing import Any
 
 TraceFunction = Callable[[FrameType, Any, Any], Any]
+
+
+class _Followed(threading.local):
+    frames = 0
+
+
+_followed = _Followed()
+
+
+def _ignore_calls(frame: FrameType, event: Any, arg: Any) -> None:
+    return None
 
 
 def current() -> TraceFunction | None:
@@ -30,7 +41,12 @@ def start(on_call: TraceFunction) -> None:
 def pause(on_call: TraceFunction) -> None:
     """Stops tracing this thread, unless another function has taken over."""
     if sys.gettrace() == on_call:
-        sys.settrace(None)
+        sys.settrace(_ignore_calls if _followed.frames else None)
+
+
+def is_free() -> bool:
+    """Whether nobody is listening to this thread's calls."""
+    return sys.gettrace() in (None, _ignore_calls)
 
 
 @contextmanager
@@ -55,12 +71,27 @@ def tracing(on_call: TraceFunction | None) -> Iterator[None]:
         sys.settrace(previous)
 
 
-def follow(frame: FrameType, on_event: TraceFunction) -> None:
-    """Calls back for the further lines of a frame that is already running in this thread."""
+def on_leaving(frame: FrameType, lines: range, callback: Callable[[bool], None]) -> None:
+    """Calls back once a running frame of this thread has left some lines, with whether an exception made it."""
+    other = frame.f_trace
+    is_unwinding = False
+
+    def on_event(frame: FrameType, event: Any, arg: Any) -> Any:
+        nonlocal is_unwinding
+        if other:
+            other(frame, event, arg)
+        if event == "exception":
+            is_unwinding = not issubclass(arg[0], StopIteration)
+        elif event == "return" or frame.f_lineno not in lines:
+            frame.f_trace = other
+            _followed.frames -= 1
+            callback(is_unwinding)
+            return other
+        elif sys.exc_info()[1] is None:  # it has been handled
+            is_unwinding = False
+        return on_event
+
     frame.f_trace = on_event
-    previous = sys.gettrace()
-
-    def on_call(frame: FrameType, event: Any, arg: Any) -> Any:
-        return previous and previous(frame, event, arg)
-
-    sys.settrace(on_call)
+    _followed.frames += 1
+    if sys.gettrace() is None:
+        sys.settrace(_ignore_calls)

@@ -1,0 +1,96 @@
+"""Decides, after each backward pass of a run that looks for faults, whether to go on, cut a loop or stop.
+
+Until a fault is found the run has its plan's budget. From then on a few more iterations do, unless an update has
+yet to run, which gets a small budget of its own.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+from depinplace.protocol.control import Action, BackwardCall, Budget, Extent, Order
+from depinplace.protocol.run import Plan
+from depinplace.runtime.control.breadth import Breadth, Round, Situation
+from depinplace.runtime.control.iterations import LEAST_ITERATIONS, Iterations
+
+_AFTER_A_FAULT = Budget(seconds=10.0, passes=4000)
+
+
+class Outlook(NamedTuple):
+    is_incomplete: bool  # a stop would leave some training unchecked
+    awaits_update: bool  # within the present loops
+    may_train_later: bool  # after them
+
+
+class Moment(NamedTuple):
+    """The end of a backward pass. What is slow to find out is only asked for when it is needed."""
+
+    call: BackwardCall
+    loops: Sequence[Hashable]  # from the innermost
+    has_fault: bool
+    is_distributed: bool
+    others_follow: bool  # a stop ends only this test or cell
+    iterations: Callable[[], list[int | None]]
+    outlook: Callable[[], Outlook]
+
+
+class Pacing:
+    def __init__(self, plan: Plan, extent: Extent, iterations: Iterations) -> None:
+        self._plan, self._extent, self._iterations = plan, extent, iterations
+        self._breadth = Breadth()
+        self._budget = plan.budget
+        self._began: tuple[float, int] | None = None  # the time, and the passes before it
+        self._knows_fault = False
+
+    def decide(self, moment: Moment) -> list[Order]:
+        iterations, call = self._iterations, moment.call
+        if iterations.is_auxiliary(call):
+            return []
+        stop = [Order(Action.STOP, int(iterations.agents(call) > 1))]
+        if self._plan.steps:
+            return stop if iterations.has_made(call, self._plan.steps) else []
+        if self._budget is None:
+            return []
+        if moment.has_fault and not self._knows_fault:
+            self._knows_fault, self._budget, self._began = True, _AFTER_A_FAULT, None
+            self._breadth.restart()
+        spent = self._spent()
+        if iterations.has_had_enough(call, moment.is_distributed) and self._is_over(moment, spent):
+            return stop
+        if moment.loops and self._breadth.is_due_soon(moment.loops, spent):
+            return self._spread(moment, spent)
+        return []
+
+    def note_cut(self, loops: Sequence[Hashable], index: int) -> None:
+        self._breadth.note_cut(loops, index, self._spent(), self._extent.steps)
+
+    def _spent(self) -> float:
+        assert self._budget
+        if self._began is None:
+            self._began = time.monotonic(), self._extent.backwards - 1
+        seconds, passes = time.monotonic() - self._began[0], self._extent.backwards - self._began[1]
+        return min(max(seconds / self._budget.seconds, passes / self._budget.passes), 1.0)
+
+    def _is_over(self, moment: Moment, spent: float) -> bool:
+        if not self._knows_fault:
+            return spent >= 1
+        assert self._began
+        if self._extent.backwards - self._began[1] < LEAST_ITERATIONS:  # a late fault gets to recur as well
+            return False
+        return spent >= 1 or not moment.outlook().is_incomplete
+
+    def _spread(self, moment: Moment, spent: float) -> list[Order]:
+        outlook = moment.outlook()
+        if self._knows_fault and not outlook.is_incomplete:
+            return []  # the stop is near
+        situation = Situation(
+            spent,
+            self._iterations.passes[moment.call],
+            self._extent.steps if self._iterations.has_optimizer else None,
+            outlook.awaits_update,
+            outlook.may_train_later,
+            moment.others_follow,
+        )
+        return self._breadth.decide(list(map(Round, moment.loops, moment.iterations())), situation)
