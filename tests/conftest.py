@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from depinplace import pipeline
+from depinplace.protocol.control import Budget
 from depinplace.targets.servers import Servers
 from depinplace.targets.target import Request
 from programs import FIXTURES, HEADER
@@ -61,6 +62,8 @@ def project(tmp_path, monkeypatch, servers):
     root = tmp_path / "project"
     root.mkdir()
     monkeypatch.chdir(root)
+    # A run's length is counted in passes, so that a busy machine gives the same answer.
+    monkeypatch.setattr("depinplace.targets.target.BUDGET", Budget(seconds=10**6, passes=400))
     return Project(root, servers)
 
 

@@ -44,7 +44,8 @@ class Replacement:
 class Repair:
     """A verified edit.
 
-    `status` is `applied`, `proposed` (a dry run), `needs-unsafe-fixes`, or `suggested` (in a library).
+    `status` is `applied`, `proposed` (a dry run), `needs-unsafe-fixes`, or `suggested` (in a library). The one
+    exception is `unverified`: an edit that could not be verified, and is only shown.
     """
 
     rule: str
@@ -153,4 +154,8 @@ class Results:
         """0: no fault is left. 1: faults remain. 2: could not check."""
         if self.error or any(target.status == "unchecked" for target in self.targets):
             return 2
-        return 0 if all(finding.repaired for finding in self.findings) else 1
+        if not all(finding.repaired for finding in self.findings):
+            return 1
+        if any(target.error for target in self.targets):  # a cut has left training unchecked
+            return 2
+        return 0

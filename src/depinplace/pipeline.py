@@ -48,10 +48,12 @@ class Job:
 def perform(
     job: Job, say: Callable[[str], None] = lambda message: None, shared: Servers | None = None
 ) -> Report:
+    echo = terminal.log if job.verbose else None
+    progress = None if job.verbose else say
     try:
         with (
             nullcontext(shared) if shared else closing(Servers()) as servers,
-            Runner(servers, terminal.log if job.verbose else None) as runner,
+            Runner(servers, echo, progress) as runner,
         ):
             return _Work(job, runner, say).report()
     except CannotCheck as error:
@@ -84,21 +86,9 @@ class _Work:
                 units += self._documents[path].units
         return units
 
-    def _requests(self) -> list[tuple[Request, str]]:
-        flags = self._job.request
-        if flags.path or flags.command:
-            return [(flags, os.getcwd())]
-        if not self._settings.targets:
-            raise CannotCheck(
-                "Nothing to run. Give a file (`model.py --entry Model`, `train.py`), a command "
-                "(`-- python train.py`), or list [[tool.depinplace.targets]] in pyproject.toml."
-            )
-        given = {name: value for name, value in vars(flags).items() if value is not None}
-        return [(replace(request, **given), self._settings.folder) for request in self._settings.targets]
-
     def _diagnose(self) -> list[Subject]:
         subjects = []
-        for request, folder in self._requests():
+        for request, folder in self._settings.requests(self._job.request):
             try:
                 target = resolve(request, folder, self._documents)
             except CannotCheck as error:
@@ -129,9 +119,13 @@ class _Work:
         verifications = [found for subject in subjects for found in self._compare_with_known_good(subject)]
         groups = explanation.by_line(fault for subject in subjects for fault in subject.faults)
         shown = [group for group in groups if not self._explainer.is_suppressed(group[0])]
-        repairs = self._repair(subjects) if self._job.repair and shown else None
+        repairs, error = None, ""
+        if self._job.repair and shown and not self._runner.interrupted:
+            try:
+                repairs = self._repair(subjects)
+            except KeyboardInterrupt:
+                error = "Interrupted. Nothing was written."
         contents = repairs.contents if repairs else {}
-        error = ""
         if contents and not self._job.dry_run:
             try:
                 writing.write_all(self._documents, contents, self._runner.began)
@@ -151,6 +145,7 @@ class _Work:
             runs=self._runner.count,
             notes=(*self._runner.notes, *(repairs.notes if repairs else ())),
             error=error,
+            suspects=tuple(filter(None, map(self._explainer.place, reach.suspects))),
         )
 
     def _diff(self, contents: Mapping[str, bytes]) -> str:

@@ -87,7 +87,9 @@ def _writes(node: ast.AST, plain_names: set[str]) -> bool:
 
 
 def _is_inplace_flag(keyword: ast.keyword) -> bool:
-    return keyword.arg == "inplace" and isinstance(keyword.value, ast.Constant) and keyword.value.value is True
+    return (
+        keyword.arg == "inplace" and isinstance(keyword.value, ast.Constant) and keyword.value.value is True
+    )
 
 
 def _is_item(target: ast.expr, plain_names: set[str]) -> bool:

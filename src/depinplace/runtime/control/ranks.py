@@ -34,7 +34,11 @@ def on_this_machine() -> int:
 class Agreement:
     def __init__(self, folder: str, label: str) -> None:
         # A command may start several groups in turn. The end of a label counts those that are alike.
-        group = [os.environ.get("MASTER_PORT"), os.environ.get("TORCHELASTIC_RUN_ID"), label.rpartition("-")[2]]
+        group = [
+            os.environ.get("MASTER_PORT"),
+            os.environ.get("TORCHELASTIC_RUN_ID"),
+            label.rpartition("-")[2],
+        ]
         self._folder = Path(folder, "ranks", hashlib.sha256(repr(group).encode()).hexdigest()[:12])
         self._folder.mkdir(parents=True, exist_ok=True)
 

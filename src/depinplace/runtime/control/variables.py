@@ -15,7 +15,8 @@ from typing import Any
 
 # These are read later, when the GPU is first used or the ranks meet.
 _READ_LATER = {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "MASTER_ADDR", "MASTER_PORT"}
-_READ_LATER |= {"PIP_DRY_RUN", "CONDA_DRY_RUN"}  # set for a notebook, and read by the installers that it starts
+# These are set for a notebook, and read by the installers that it starts.
+_READ_LATER |= {"PIP_DRY_RUN", "CONDA_DRY_RUN"}
 
 
 def before_first_import(preloaded: Collection[str], on_change: Callable[[dict[str, str]], None]) -> None:
