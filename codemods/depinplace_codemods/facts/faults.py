@@ -110,6 +110,7 @@ class Fault:
         False  # so the error that the user saw is "backward through the graph a second time"
     )
     origin: Stack = ()  # where an inference tensor was made
+    other_splits: tuple[Stack, ...] = ()  # of the same storage, whose pieces were alive at the write
     only_on_gpu: bool = False  # the CPU's version of the operation does not save the tensor
     details: Details = field(default=Details(), compare=False)
 

@@ -163,8 +163,8 @@ def _name_on_line(fault: Fault, write: Place | None) -> str:
     if write is None or not fault.written:
         return ""
     holders = fault.written[0].holders or frozenset()
-    dotted: str
-    for dotted in _DOTTED.findall(_text(write)):
+    for match in _DOTTED.finditer(_text(write)):
+        dotted = match[0]
         while dotted and dotted not in holders:
             dotted = dotted.rpartition(".")[0]
         if dotted:

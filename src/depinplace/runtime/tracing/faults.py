@@ -48,8 +48,9 @@ class Faults:
 
     def report_refused(self, fault: Fault) -> None:
         stack = fault.written or fault.saved or (fault.backward.stack if fault.backward else ())
-        holders = None if fault.write else fault.saved[:1]
-        key = fault.kind, tuple(frame.site for frame in stack), fault.write and fault.write.layer, holders
+        layer = fault.write.layer if fault.write else None
+        # One line can be refused for several views, and can save several inference tensors.
+        key = fault.kind, tuple(frame.site for frame in stack), layer, fault.saved[:1]
         known = self._refused.get(key)
         if known:
             self._refused[key] = replace(

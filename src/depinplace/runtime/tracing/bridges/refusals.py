@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from depinplace.protocol.run import Outcome
-from depinplace.runtime.autograd import events, kernels
+from depinplace.runtime.autograd import engine, events, kernels
 from depinplace.runtime.autograd.kernels import Call
 from depinplace.runtime.autograd.tensors import base_of, is_expanded, root_of, tensors_in
 from depinplace.runtime.autograd.transforms import is_transformed
@@ -165,6 +165,9 @@ def _refusal(message: str, call: Call) -> Kind | None:
     if _INFERENCE in message:
         return Kind.INFERENCE_WRITE
     if not call.targets or not any(text in message for text in (_LEAF, _EXPANDED, *_VIEW)):
+        return None
+    node = engine.current_node()
+    if node is not None and node.name().endswith("CopySlices"):  # the backward of a masked write
         return None
     if is_expanded(call.targets[0]):  # for an expanded parameter, PyTorch complains of the leaf first
         return Kind.EXPANDED
