@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from depinplace.runtime.autograd import events, internals
+from depinplace.runtime.autograd import events, modes
 from depinplace.runtime.autograd.events import Pass
 from depinplace.runtime.control import devices, ranks, seeding
 from depinplace.runtime.control.stopper import Stopper
@@ -57,7 +57,7 @@ class Observer:
     def _compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """The tracer cannot see into a compiled graph, and compiled dropout draws other random numbers."""
         if not self._outcome.process.used_compile and not self._plan.compiled:
-            internals.force_eager()
+            modes.force_eager()
         self._outcome.process.used_compile = True
         return original(*args, **kwargs)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from depinplace.protocol.run import Outcome, Plan
-from depinplace.runtime.autograd import internals
+from depinplace.runtime.autograd import modes
 from depinplace.runtime.control import on_cpu
 
 
@@ -16,5 +16,5 @@ def configured(plan: Plan, outcome: Outcome) -> AbstractContextManager[Any]:
     if plan.device == "cpu":
         return on_cpu.redirecting()
     if torch.version.cuda:
-        return internals.deterministic(fill_uninitialized=False)
+        return modes.deterministic(fill_uninitialized=False)
     return nullcontext()

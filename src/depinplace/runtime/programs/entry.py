@@ -15,7 +15,8 @@ import torch
 from depinplace.protocol.errors import CannotCheck
 from depinplace.protocol.programs import Entry
 from depinplace.runtime import inputs
-from depinplace.runtime.autograd import internals
+from depinplace.runtime.autograd import engine, modes
+from depinplace.runtime.autograd.tensors import storage_key
 from depinplace.runtime.inputs.guess import guessing
 from depinplace.runtime.programs import importing
 
@@ -58,7 +59,7 @@ def run(session: Session, entry: Entry) -> None:
         )
         arguments = list(_tensors((args, kwargs)))
         if observer.tracing:
-            observer.tracing.writers.entry_inputs = set(map(internals.storage_key, arguments))
+            observer.tracing.writers.entry_inputs = set(map(storage_key, arguments))
         outputs = list(_tensors(model(*args, **kwargs)))
         _backward(outputs, call)
         if recorder:
@@ -73,12 +74,12 @@ def run(session: Session, entry: Entry) -> None:
 
 def _build(target: Any, namespace: dict[str, Any], entry: Entry, seed: int) -> torch.nn.Module:
     torch.manual_seed(seed)
-    with internals.deterministic(fill_uninitialized=True):
+    with modes.deterministic(fill_uninitialized=True):
         model = inputs.build(target, namespace, entry.init or "")
     # Memory that was never initialised, now NaN, would differ from run to run, and a parameter of zeros
     # makes the gradients behind it zero, which proves nothing.
     generator = torch.Generator().manual_seed(seed)
-    with internals.unobserved():
+    with modes.unobserved():
         for tensor in (*model.parameters(), *model.buffers()):
             if torch.nn.parameter.is_lazy(tensor) or not tensor.is_floating_point() or tensor.is_meta:
                 continue
@@ -157,4 +158,4 @@ def _backward(outputs: list[torch.Tensor], call: int) -> None:
     roots = [root.values() if root.is_nested else root for root in roots]
     weights = [torch.randn(root.shape, generator=generator, device="cpu").to(root) for root in roots]
     if roots:
-        internals.backward(roots, weights)
+        engine.backward(roots, weights)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from depinplace.runtime.autograd import events, graph, internals
+from depinplace.runtime.autograd import events, graph
 from depinplace.runtime.autograd.tensors import is_tensor, tensors_in
 from depinplace.runtime.tracing.facts import names
 from depinplace_codemods.facts.training import CarriedTensor
@@ -49,7 +49,7 @@ def _graphed(frame: FrameType) -> Iterator[tuple[str, Any, list[graph.Node]]]:
 
 
 def _numbers(nodes: Sequence[graph.Node]) -> Ids:
-    return frozenset(map(internals.sequence_number, nodes))
+    return frozenset(map(graph.sequence_number, nodes))
 
 
 def _form(value: Any) -> str:
@@ -58,7 +58,7 @@ def _form(value: Any) -> str:
 
 def take_snapshot(frames: Sequence[FrameType]) -> Snapshot:
     tables = ({name: (_form(value), _numbers(nodes)) for name, value, nodes in _graphed(f)} for f in frames)
-    return Snapshot(internals.next_sequence_number(), tuple(tables), tuple(f.f_code for f in frames))
+    return Snapshot(graph.next_sequence_number(), tuple(tables), tuple(f.f_code for f in frames))
 
 
 def carriers(
@@ -70,11 +70,11 @@ def carriers(
     """
 
     def is_new(node: graph.Node) -> bool:
-        return graph.is_leaf(node) or internals.sequence_number(node) >= snapshot.boundary
+        return graph.is_leaf(node) or graph.sequence_number(node) >= snapshot.boundary
 
     near = graph.reachable(roots, descend=is_new)
     directly_trained = frozenset(map(id, graph.leaves(near)))
-    crossings = {internals.sequence_number(node): node for node in near if not is_new(node)}
+    crossings = {graph.sequence_number(node): node for node in near if not is_new(node)}
     bent = graph.reachable((node for node in near if is_new(node) and not _only_adds(node)), descend=is_new)
     terms = set(crossings.values()) - set(bent)
     today = {frame.f_code: {name: _numbers(nodes) for name, _, nodes in _graphed(frame)} for frame in frames}

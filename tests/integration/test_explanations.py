@@ -1,0 +1,44 @@
+"""A finding speaks of tensors, layers and networks by the names that the user's code has for them."""
+
+from programs import FIXTURES
+
+
+def findings_of(project, name, **options):
+    project.write("train.py", (FIXTURES / "explanations" / f"{name}.py").read_bytes())
+    return project.check("train.py", **options).findings
+
+
+def test_names_the_network_that_is_stepped_and_the_loss_that_needs_it(project):
+    (finding,) = findings_of(project, "actor_critic")
+    assert finding.tensor_name == "agent.critic[2].weight"
+    assert finding.message.startswith("`agent.critic[2]` is stepped too early")
+    assert "the backward pass of `actor_loss`" in finding.message
+
+
+def test_names_both_layers_and_their_classes(project):
+    (finding,) = findings_of(project, "layers")
+    assert finding.message.startswith("The in-place layer `net.body[2]` (Dropout) overwrites")
+    assert "`net.body[1]` (Sigmoid) saved" in finding.message
+
+
+def test_the_class_of_an_entry_stands_for_its_name(project):
+    (finding,) = findings_of(project, "layers", entry="Net", inputs=("5x3",))
+    assert ".body[2]` (Dropout)" in finding.message
+
+
+def test_marks_the_one_call_of_a_chain(project):
+    (finding,) = findings_of(project, "chain")
+    write = finding.write
+    assert write.source[write.column - 1 : write.end_column - 1] == "mul_(2)"
+
+
+def test_only_disjoint_slices_are_said_to_share_a_version_counter(project):
+    beside, into = findings_of(project, "slices")
+    assert "share one version counter" in beside.message
+    assert "version counter" not in into.message
+
+
+def test_points_at_the_append_that_keeps_a_graph(project):
+    (finding,) = findings_of(project, "replay_memory")
+    assert "`memory.append(...)` at train.py:11" in finding.message
+    assert "history" not in finding.message

@@ -1,0 +1,62 @@
+"""The errors that autograd raises beside the in-place error: each is found, placed and bridged."""
+
+import pytest
+
+from programs import FIXTURES
+
+SIBLINGS = FIXTURES / "siblings"
+FREED = "backward-through-freed-graph"
+
+# For each finding: its kind, and the lines of the write, of the save and of the backward pass.
+EXPECTED = {
+    "carried_state": [("stale-graph", 14, 11, 13)],
+    "computed_once": [(FREED, 12, 9, 12)],
+    "two_losses": [(FREED, 12, 11, 14)],
+    "freed_buffer": [(FREED, None, None, 11)],
+    "inference_saved": [
+        ("inference-tensor-saved", None, 25, None),
+        ("inference-tensor-saved", None, 26, None),
+    ],
+    "inference_write": [
+        ("write-to-inference-tensor", 11, 9, None),
+        ("write-to-inference-tensor", 12, 10, None),
+    ],
+    "expanded_parameter": [("write-to-expanded-tensor", 12, 7, None)],
+    "masked_expanded": [("write-to-expanded-tensor", 9, 8, None)],
+    "leaf_accumulator": [("write-to-leaf", 11, None, None)],
+    "in_transforms": [("overwritten-saved-tensor", 12, 11, 16)],
+    "two_splits": [("write-to-restricted-view", 10, 8, None)],
+    "views_of_pieces": [("write-to-restricted-view", 10, 9, None)],
+}
+
+
+def summary(finding):
+    places = finding.write, finding.saved, finding.backward
+    return finding.kind, *(place and place.line for place in places)
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_found_at_its_lines_with_a_reference(project, name):
+    project.write("train.py", (SIBLINGS / f"{name}.py").read_bytes())
+    report = project.check("train.py")
+    assert [summary(finding) for finding in report.findings] == EXPECTED[name]
+    assert report.exit_code == 1
+    assert "no reference" not in str(report)
+
+
+@pytest.mark.parametrize(
+    ("choice", "line", "cause"),
+    [("vector", 23, "reduce it with"), ("numpy", 25, ".detach()"), ("custom", 27, "a custom backward")],
+)
+def test_another_error_of_autograd_gets_its_line_and_its_usual_cause(project, choice, line, cause):
+    project.write("train.py", (SIBLINGS / "other_errors.py").read_bytes())
+    report = project.check(command=("python", "train.py", choice))
+    assert report.exit_code == 2
+    assert f"at train.py:{line}." in report.targets[0].error
+    assert cause in report.targets[0].error
+
+
+def test_an_error_from_elsewhere_is_not_laid_at_autograd(project):
+    project.write("train.py", (SIBLINGS / "other_errors.py").read_bytes())
+    report = project.check(command=("python", "train.py", "shape"))
+    assert "failed by itself" in report.targets[0].error
