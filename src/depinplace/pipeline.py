@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from depinplace.diagnosis import entries, explanation
+from depinplace.diagnosis import entries, explanation, training_scripts
 from depinplace.diagnosis.explanation import Explainer, line_of
 from depinplace.diagnosis.reach import Reach
 from depinplace.diagnosis.subject import Subject
@@ -116,6 +116,7 @@ class _Work:
 
     def report(self) -> Report:
         subjects = self._diagnose()
+        self._runner.notes.update(dict.fromkeys(training_scripts.suggestions(subjects)))
         verifications = [found for subject in subjects for found in self._compare_with_known_good(subject)]
         groups = explanation.by_line(fault for subject in subjects for fault in subject.faults)
         shown = [group for group in groups if not self._explainer.is_suppressed(group[0])]
