@@ -20,6 +20,12 @@ os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PAT
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--update-diffs", action="store_true", help="rewrite the diffs under tests/fixtures/rules"
+    )
+
+
 class Project:
     def __init__(self, root, servers):
         self.root, self._servers = root, servers
@@ -72,3 +78,18 @@ def block(project):
     """A project whose model.py has one fault, on line 13."""
     project.write("model.py", (FIXTURES / "block.py").read_bytes())
     return project
+
+
+@pytest.fixture
+def repair(project, request):
+    """Repairs a case, runs the result against the oracle, and compares the diff with the expected one."""
+
+    def repair_case(case, **options):
+        case.copy_to(project)
+        report = project.fix("train.py", **options)
+        assert report.exit_code == 0 and report.findings, str(report)
+        case.assert_same_numbers(project)
+        case.assert_expected_diff(report, update=request.config.getoption("--update-diffs"))
+        return report
+
+    return repair_case
