@@ -1,21 +1,13 @@
-"""`--format github` and `--format sarif`, read back as their consumers read them.
+"""`--format github` and `--format sarif`, read back as their consumers read them. All SARIF is validated."""
 
-Set SARIF_SCHEMA to a copy of sarif-schema-2.1.0.json to validate against it too.
-"""
-
-import json
-import os
 import re
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
-from markdown_it import MarkdownIt
 
-from depinplace.findings import Finding, Place, Repair, TargetResult, Verification
+from consumers import applied, code_blocks, commands, prose, valid_sarif
+from depinplace.findings import Alternative, Finding, Place, Repair, TargetResult, Verification
 from depinplace.report import github, kinds, sarif, text
 from depinplace.report.public import Report
 from depinplace.sources import diffs
@@ -37,15 +29,6 @@ EVERYTHING = Report(
     targets=(TargetResult(NAME, "unchecked", HOSTILE, output=HOSTILE),),
     error=HOSTILE,
 )
-FAULTY = """\
-import torch
-
-x = torch.ones(3, requires_grad=True)
-é = x.exp(); é += 1  # 100% [red] ``` ::error::
-z = é.tanh()
-z *= 2
-z.sum().backward()
-"""
 
 
 @pytest.fixture(autouse=True)
@@ -55,59 +38,15 @@ def in_a_subfolder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "sub")
 
 
-def commands(log):
-    """Level, properties and message of what GitHub's runner takes for a command."""
-
-    def unescaped(value, *codes):
-        for code in ("%0D", "%0A", *codes, "%25"):
-            value = value.replace(code, unquote(code))
-        return value
-
-    found = []
-    for line in re.split("[\r\n]", log):
-        if match := re.fullmatch(r"\s*::(\S*?)(?: (.*?))?::(.*)", line):
-            pairs = (pair.split("=", 1) for pair in (match[2] or "").split(",") if pair)
-            found.append((match[1], {k: unescaped(v, "%3A", "%2C") for k, v in pairs}, unescaped(match[3])))
-        else:
-            assert "##[" not in line
-    return found
-
-
-def code_blocks(markdown):
-    return [token.content for token in MarkdownIt().parse(markdown) if token.type == "fence"]
-
-
-def prose(markdown):
-    return [
-        token.content for token in MarkdownIt().parse(markdown) if token.content and token.type != "fence"
-    ]
+def with_edits(*edits, status="applied"):
+    replacements = ()
+    for path, before, after in edits:
+        replacements += diffs.replacements(path, before, after, "utf-8")
+    return replace(FINDING, repair=replace(REPAIR, status=status, replacements=replacements))
 
 
 def results(report):
-    return json.loads(sarif.render(report))["runs"][0]["results"]
-
-
-def applied(source, replacements):
-    """SARIF gives every region in the file as it was. Without `endColumn`, one ends with its line's text."""
-    lines = source.split("\n")
-
-    def offset(line, column):
-        return (
-            sum(len(earlier) + 1 for earlier in lines[: line - 1]) + (column or len(lines[line - 1]) + 1) - 1
-        )
-
-    for replacement in sorted(replacements, key=lambda r: -r["deletedRegion"]["startLine"]):
-        region = replacement["deletedRegion"]
-        assert region["endLine"] <= len(lines)
-        start = offset(region["startLine"], region["startColumn"])
-        end = offset(region["endLine"], region.get("endColumn"))
-        source = source[:start] + replacement["insertedContent"]["text"] + source[end:]
-    return source
-
-
-def depinplace(*words, **environment):
-    command = [sys.executable, "-m", "depinplace", *words]
-    return subprocess.run(command, env=os.environ | environment, capture_output=True, encoding="utf-8")
+    return valid_sarif(sarif.render(report))["runs"][0]["results"]
 
 
 def test_an_annotation_keeps_the_path_from_the_root_and_the_message():
@@ -167,7 +106,7 @@ def test_a_summary_stays_within_githubs_limit():
 
 
 def test_sarif_has_what_code_scanning_requires():
-    [run] = json.loads(sarif.render(EVERYTHING))["runs"]
+    [run] = valid_sarif(sarif.render(EVERYTHING))["runs"]
     rules = run["tool"]["driver"]["rules"]
     assert all(rule[key]["text"] for rule in rules for key in ("shortDescription", "fullDescription", "help"))
     for result in run["results"]:
@@ -210,68 +149,58 @@ def test_a_sarif_message_links_to_the_saving_line_and_to_nothing_of_the_users():
     ],
 )
 def test_sarif_fixes_give_the_repaired_file(before, after):
-    repair = replace(
-        REPAIR, replacements=diffs.replacements("a.py", before.encode(), after.encode(), "utf-8")
-    )
-    [change] = results(Report((replace(FINDING, repair=repair),)))[0]["fixes"][0]["artifactChanges"]
+    finding = with_edits(("a.py", before.encode(), after.encode()))
+    [change] = results(Report((finding,)))[0]["fixes"][0]["artifactChanges"]
+    assert len(change["replacements"]) == 1
     assert change["artifactLocation"]["uri"] == "sub/a.py"
     assert applied(before, change["replacements"]) == after
 
 
-@pytest.mark.parametrize("status", ["needs-unsafe-fixes", "suggested"])
+@pytest.mark.parametrize("status", ["needs-unsafe-fixes", "suggested", "unverified"])
 def test_sarif_offers_no_fix_that_fix_would_not_apply(status):
-    assert results(Report((replace(FINDING, repair=replace(REPAIR, status=status)),)))[0]["fixes"] == []
+    finding = with_edits(("a.py", b"a\n", b"b\n"), status=status)
+    assert results(Report((finding,)))[0]["fixes"] == []
 
 
-@pytest.fixture(scope="module")
-def real_sarif(tmp_path_factory):
-    """The log of a real `fix`, and the file after it."""
-    root = tmp_path_factory.mktemp("repository")
-    for name in (".git", "sub"):
-        (root / name).mkdir()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(root / "sub")
-        Path("my train.py").write_text(FAULTY, encoding="utf-8")
-        done = depinplace("fix", "my train.py", "--format", "sarif")
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout), (root / "sub" / "my train.py").read_text(encoding="utf-8")
+def test_a_repair_that_spans_files_is_not_offered():
+    [result] = results(Report((with_edits(("a.py", b"a\n", b"A\n"), ("b.py", b"b\n", b"B\n")),)))
+    assert result["fixes"] == []
+    assert "`depinplace fix` writes all of it" in result["message"]["text"]
 
 
-def test_the_fixes_of_a_real_run_give_the_file_that_it_wrote(real_sarif):
-    log, repaired = real_sarif
-    found = log["runs"][0]["results"]
-    regions = [result["locations"][0]["physicalLocation"]["region"] for result in found]
-    lines = FAULTY.split("\n")
-    marked = {lines[r["startLine"] - 1][r["startColumn"] - 1 : r["endColumn"] - 1] for r in regions}
-    assert marked == {"é += 1", "z *= 2"}
-    changes = [change for result in found for change in result["fixes"][0]["artifactChanges"]]
-    assert {change["artifactLocation"]["uri"] for change in changes} == {"sub/my%20train.py"}
-    assert applied(FAULTY, [r for change in changes for r in change["replacements"]]) == repaired != FAULTY
-
-
-@pytest.mark.skipif(not os.environ.get("SARIF_SCHEMA"), reason="SARIF_SCHEMA names no schema")
-def test_sarif_is_valid_against_the_schema(real_sarif, request):
-    import jsonschema
-
-    schema = json.loads((request.config.invocation_params.dir / os.environ["SARIF_SCHEMA"]).read_bytes())
-    validator = jsonschema.validators.validator_for(schema)(schema, format_checker=jsonschema.FormatChecker())
-    repaired = replace(REPAIR, replacements=diffs.replacements(NAME, b"a\nb", b"a\nc", "utf-8"))
-    findings = replace(FINDING, repair=repaired), *EVERYTHING.findings[1:]
-    for report in (Report(), replace(EVERYTHING, findings=findings)):
-        validator.validate(json.loads(sarif.render(report)))
-    validator.validate(real_sarif[0])
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="the file name cannot exist there")
-def test_a_real_run_annotates_and_appends_to_the_summary(tmp_path):
-    Path(NAME).write_text(FAULTY, encoding="utf-8")
-    summary = tmp_path / "summary.md"
-    summary.write_text("Earlier.\n")
-
-    done = depinplace(
-        "check", NAME, "--format=github", GITHUB_ACTIONS="true", GITHUB_STEP_SUMMARY=str(summary)
+def test_a_fix_that_would_undo_another_is_not_offered():
+    before = b"a\nb\nc\nd\n"
+    around, inside, below = (
+        with_edits(("a.py", before, after)) for after in (b"A\nb\nC\nd\n", b"a\nB\nc\nd\n", b"a\nb\nc\nD\n")
     )
-    assert done.returncode == 1
-    marked = sorted((level, p["file"], p["line"]) for level, p, _ in commands(done.stdout + done.stderr))
-    assert marked == [("error", f"sub/{NAME}", "4"), ("error", f"sub/{NAME}", "6")]
-    assert prose(summary.read_text(encoding="utf-8"))[:2] == ["Earlier.", "depinplace: 2 faulty lines left"]
+    found = results(Report((around, inside, below, below)))
+    assert [len(result["fixes"]) for result in found] == [0, 0, 1, 1]
+
+
+def test_hosts_are_told_the_reader_the_argument_and_the_alternatives():
+    other = Alternative("one-liner", "rebind y", False, "", "x is read again", SAVED, "the loss doubles")
+    finding = replace(FINDING, repair=replace(REPAIR, holds="y is new"), reader=CELL, alternatives=(other,))
+    [(_, _, annotation)] = commands(github.render(Report((finding,))))
+    [result] = results(Report((finding,)))
+    for message in (annotation, result["message"]["text"]):
+        assert "Holds beyond this run: y is new." in message
+        assert "--use one-liner --unsafe-fixes" in message and "the loss doubles" in message
+    assert "is read at sub/n.ipynb:cell 3:2:1" in annotation
+    assert result["relatedLocations"][2]["physicalLocation"]["region"]["startLine"] == 41
+
+
+def test_a_suspect_is_marked_and_is_no_alert():
+    report = Report(suspects=(SAVED,))
+    [(level, properties, _)] = commands(github.render(report))
+    assert (level, properties["file"], properties["line"]) == ("notice", "sub/layers.py", "4")
+    [run] = valid_sarif(sarif.render(report))["runs"]
+    [notification] = run["invocations"][0]["toolExecutionNotifications"]
+    assert (run["results"], notification["level"]) == ([], "warning")
+
+
+def test_a_cut_is_an_error_also_when_the_faults_before_it_were_repaired():
+    target = TargetResult("train.py", "faulty", "The run was cut short before train.py:9.", stopped=True)
+    report = Report((replace(FINDING, repair=REPAIR),), (target,))
+    assert report.exit_code == 2
+    assert "cut short" in commands(github.render(report))[0][2]
+    assert prose(github.summary(report))[0] == "depinplace: repaired 1 line; could not check"

@@ -13,6 +13,7 @@ _CSS = {
     "red": "color:#d9453a",
     "green": "color:#2e9e4f",
     "cyan": "color:#2b8fc9",
+    "yellow": "color:#b8860b",
     "dim": "opacity:.7",
 }
 

@@ -12,9 +12,13 @@ def root() -> Path:
     """Where git is not installed, GitHub's checkout has no `.git`, and only the workspace tells the root."""
     here = Path.cwd().resolve()
     folders = (here, *here.parents)
+    for folder in folders:
+        if (folder / ".git").exists():
+            return folder
     workspace = Path(os.environ.get("GITHUB_WORKSPACE", here)).resolve()
-    fallback = workspace if workspace in folders else here
-    return next((folder for folder in folders if (folder / ".git").exists()), fallback)
+    if workspace in folders:
+        return workspace
+    return here
 
 
 def from_root(path: str) -> str:

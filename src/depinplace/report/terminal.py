@@ -14,6 +14,7 @@ from depinplace.report import github, text, wording
 
 @contextmanager
 def progress(verbose: bool, spinner: bool = True) -> Iterator[Callable[[str], None]]:
+    """Gives the function that says what the tool is doing."""
     if verbose:
         yield lambda message: log(f"{message}\n")
         return
@@ -33,24 +34,27 @@ def _in_colour(rows: Iterable[text.Row], stream: TextIO) -> None:
 
     console = Console(file=stream, soft_wrap=True)
     for row in rows:
-        console.print(Text(row.text, style=row.style))
+        console.print(Text(wording.printable(row.text), style=row.style))
 
 
 def log(output: str) -> None:
     """Writes text that may come from the user's files or program to stderr."""
-    print(
-        github.defused(output) if os.environ.get("GITHUB_ACTIONS") else output,
-        end="",
-        file=sys.stderr,
-        flush=True,
-    )
+    if os.environ.get("GITHUB_ACTIONS"):
+        output = github.defused(output)
+    print(output, end="", file=sys.stderr, flush=True)
+
+
+def show(rows: Iterable[text.Row]) -> None:
+    """On stderr, as stdout is kept for what other programs read."""
+    if sys.stderr.isatty():
+        _in_colour(rows, sys.stderr)
+        return
+    for row in rows:
+        log(f"{wording.printable(row.text)}\n")
 
 
 def explain(report: Results) -> None:
-    if sys.stderr.isatty():
-        _in_colour(text.rows(report), sys.stderr)
-    else:
-        log(text.render(report))
+    show(text.rows(report))
 
 
 def show_diff(diff: str) -> None:

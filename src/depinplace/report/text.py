@@ -1,14 +1,16 @@
-"""The labelled report for people."""
+"""The labelled report for people, as rows that a terminal or a notebook can colour."""
 
 from __future__ import annotations
 
 import textwrap
-import unicodedata
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from depinplace.findings import Finding, Place, Results
-from depinplace.report import kinds, repairs, wording
+from depinplace.findings import Finding, Results
+from depinplace.report import kinds, repairs, snippets, wording
+
+_TARGET_STYLES = {"unchecked": "red", "clean": "green"}
+_DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
 
 class Row(NamedTuple):
@@ -16,96 +18,94 @@ class Row(NamedTuple):
     style: str = ""  # a style of Rich
 
 
-_MOST_LINES = 4
-
-
 def render(report: Results) -> str:
     return "".join(f"{row.text}\n" for row in rows(report))
 
 
 def rows(report: Results) -> Iterator[Row]:
-    findings = (row for finding in report.findings for row in (*finding_rows(finding), Row("")))
-    for row in (*findings, *closing_rows(report)):
-        yield row._replace(text=wording.printable(row.text))
+    for row in _raw_rows(report):
+        yield Row(wording.printable(row.text), row.style)
+
+
+def _raw_rows(report: Results) -> Iterator[Row]:
+    for finding in report.findings:
+        yield from finding_rows(finding)
+        yield Row("")
+    yield from closing_rows(report)
 
 
 def closing_rows(report: Results) -> Iterator[Row]:
     for target in report.targets:
-        if target.output.strip():
+        if output := target.output.rstrip().replace("\r", "\n"):
             yield Row(f"Output of {target.name}:", "bold")
-            yield Row(
-                textwrap.indent(target.output.rstrip().replace("\r", "\n"), "  | ", lambda line: True), "dim"
-            )
-        yield Row(wording.about_target(target), {"unchecked": "red", "clean": "green"}.get(target.status, ""))
+            yield Row(textwrap.indent(output, "  | ", lambda line: True), "dim")
+        yield Row(wording.about_target(target), _TARGET_STYLES.get(target.status, ""))
     for sentence in wording.summary(report):
-        yield Row(
-            sentence,
-            "red" if sentence == report.error else "green" if sentence.startswith("Verified") else "",
-        )
+        if sentence == report.error:
+            yield Row(sentence, "red")
+        elif sentence.startswith("Verified"):
+            yield Row(sentence, "green")
+        else:
+            yield Row(sentence)
 
 
 def finding_rows(finding: Finding) -> Iterator[Row]:
-    main = finding.write or finding.saved or finding.backward
-    ranks = f"  (rank {', '.join(map(str, finding.ranks))})" if finding.ranks else ""
-    yield Row(f"{main or 'unknown place'}  {finding.kind}{ranks}", "bold")
+    yield from fault_rows(finding)
+    for line in repairs.about_repair(finding):
+        yield Row(f"  {line}")
+    if finding.repair and finding.repair.status not in repairs.IN_THE_DIFF:
+        yield from diff_rows(finding.repair.diff, indent="    ")
+    for alternative in finding.alternatives:
+        yield Row(f"  {repairs.about_alternative(alternative)}", "dim")
+
+
+def fault_rows(finding: Finding) -> Iterator[Row]:
+    """What is wrong, with no word of a repair."""
+    heading = f"{wording.main_place(finding) or 'unknown place'}  {finding.kind}"
+    if finding.ranks:
+        heading += f"  (rank {', '.join(map(str, finding.ranks))})"
+    yield Row(heading, "bold")
+    yield from _labelled_source(finding)
+    if not _labels_say_it_all(finding):
+        yield Row(f"  {finding.message}")
+
+
+def _labelled_source(finding: Finding) -> Iterator[Row]:
     saves, writes, needs = kinds.labels(finding)
     labels = [
         (finding.saved, "-", saves, "cyan"),
         (finding.write, "^", writes, "red"),
         (finding.library, "^", "the write, inside an installed package", "red"),
+        (finding.reader, "-", "reads what the write wrote", "yellow"),
         (finding.backward, "-", needs, "cyan"),
     ]
-    previous, shown = main, None
+    previous = wording.main_place(finding)
+    previous_lines = None
     for place, mark, label, style in labels:
         if place is None or previous is None:
             continue
         if (place.path, place.cell) != (previous.path, previous.cell):
-            yield Row(f"      --> {str(place).rpartition(':')[0]}", "dim")
-        source = list(_source(place))
-        yield from source if source != shown else ()
-        yield Row(f"      |  {_underline(place, mark)} {label}", style)
-        previous, shown = place, source
-    plain = finding.kind == "overwritten-saved-tensor" and finding.message.startswith("This write")
-    for sentence in ("" if plain else finding.message, repairs.about_repair(finding)):
-        if sentence:
-            yield Row(f"  {sentence}")
-    if finding.repair and finding.repair.status in ("needs-unsafe-fixes", "suggested"):
-        yield from (row._replace(text=f"    {row.text}") for row in diff_rows(finding.repair.diff))
+            yield Row(f"      --> {wording.file_and_line(place)}", "dim")
+            previous_lines = None
+        lines = snippets.quoted(place)
+        if lines != previous_lines:
+            yield from map(Row, lines)
+        yield Row(snippets.underline(place, mark, label), style)
+        previous, previous_lines = place, lines
 
 
-def diff_rows(diff: str) -> Iterator[Row]:
-    for line in diff.replace("\r\n", "\n").removesuffix("\n").split("\n") if diff else ():
-        style = (
-            "bold"
-            if line[:3] in ("+++", "---")
-            else {"+": "green", "-": "red", "@": "cyan"}.get(line[:1], "")
-        )
-        yield Row(wording.printable(line), style)
+def _labels_say_it_all(finding: Finding) -> bool:
+    """True of one sentence on a plain write. A layer's name, or a second sentence, tells more."""
+    if finding.kind != "overwritten-saved-tensor" or not finding.message.startswith("This write"):
+        return False
+    return finding.message.endswith(f"which {finding.saved_by} saved for backward.")
 
 
-def _source(place: Place) -> Iterator[Row]:
-    lines = place.source.split("\n")
-    margin = _margin(place)
-    for number, line in list(enumerate(lines, place.line))[:_MOST_LINES]:
-        yield Row(f"{number:>5} |  {line[margin:].expandtabs(4)}")
-
-
-def _margin(place: Place) -> int:
-    return min(
-        (len(line) - len(line.lstrip()) for line in place.source.split("\n") if line.strip()), default=0
-    )
-
-
-def _underline(place: Place, mark: str) -> str:
-    lines, margin = place.source.split("\n"), _margin(place)
-    if len(lines) > 1:
-        return mark * max(_width(line[margin:]) for line in lines[:_MOST_LINES])
-    start = _width(lines[0][margin : place.column - 1])
-    return " " * start + mark * max(_width(lines[0][margin : place.end_column - 1]) - start, 1)
-
-
-def _width(text: str) -> int:
-    shown = wording.printable(text.expandtabs(4))
-    return sum(
-        0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in shown
-    )
+def diff_rows(diff: str, indent: str = "") -> Iterator[Row]:
+    if not diff:
+        return
+    for line in diff.replace("\r\n", "\n").removesuffix("\n").split("\n"):
+        style = _DIFF_STYLES.get(line[:1], "")
+        if line.startswith(("+++", "---")):
+            style = "bold"
+        yield Row(indent + wording.printable(line), style)

@@ -6,9 +6,12 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from depinplace.findings import Place, Results, TargetResult, Verification
+from depinplace.findings import Finding, Place, Results, TargetResult, Verification
 
 CUT_SHORT = "The run was cut short"
+SUSPECT = (
+    "This write overwrote a saved tensor. No backward pass has used it yet, and one that does will fail."
+)
 _MOST_LISTED = 10
 _LEFT_OPEN = {
     "landlock": (
@@ -47,20 +50,40 @@ def listed(names: Sequence[str]) -> str:
     return shown
 
 
+def sentence(clause: str) -> str:
+    return f"{clause.removesuffix('.')}."
+
+
+def file_and_line(place: Place) -> str:
+    return str(place).removesuffix(f":{place.column}")
+
+
+def main_place(finding: Finding) -> Place | None:
+    return finding.write or finding.saved or finding.backward
+
+
+def problems(report: Results) -> list[str]:
+    """Why the work, or a part of it, could not be done."""
+    found = [about_target(target) for target in report.targets if target.error]
+    if report.error:
+        found.append(report.error)
+    return found
+
+
 def about_target(target: TargetResult) -> str:
     if target.status == "unchecked":
         if target.stopped and target.error.startswith(CUT_SHORT):
             return f"Could not check all of {target.name}: {_no_fault(target)}. {target.error}"
         return f"Could not check {target.name}. {target.error}"
-    sentence = f"Ran {target.name} {target.flags}".strip()
-    sentence += f" for {counted(target.backwards, 'backward pass', 'backward passes')}"
+    ran = f"Ran {target.name} {target.flags}".strip()
+    ran += f" for {counted(target.backwards, 'backward pass', 'backward passes')}"
     if target.steps:
-        sentence += f" and {counted(target.steps, 'optimizer step')}"
+        ran += f" and {counted(target.steps, 'optimizer step')}"
     if target.stopped:
-        sentence += ", then stopped it (--steps runs it further)"
+        ran += ", then stopped it (--steps runs it further)"
     if target.status == "clean":
-        return f"{sentence}: {_no_fault(target)}."
-    return f"{sentence}: faults found. {target.error}".rstrip()
+        return f"{ran}: {_no_fault(target)}."
+    return f"{ran}: faults found. {target.error}".rstrip()
 
 
 def _no_fault(target: TargetResult) -> str:
@@ -91,9 +114,9 @@ def about_verification(found: Verification) -> str:
 def summary(report: Results) -> Iterator[str]:
     """All that follows the findings, apart from the targets."""
     yield from report.notes
-    for level, sentence in _LEFT_OPEN.items():
+    for level, left_open in _LEFT_OPEN.items():
         if any(target.sandbox == level for target in report.targets):
-            yield sentence
+            yield left_open
     if report.suspects:
         yield (
             f"{counted(len(report.suspects), 'suspect')} overwrote a saved tensor that no backward pass has used "
@@ -114,7 +137,7 @@ def summary(report: Results) -> Iterator[str]:
 
 
 def _lines(places: Sequence[Place]) -> str:
-    return listed([str(place).rpartition(":")[0] for place in places])
+    return listed(list(map(file_and_line, places)))
 
 
 def _totals(verifications: Sequence[Verification]) -> list[Verification]:
@@ -145,5 +168,4 @@ def _tally(report: Results) -> str:
         parts.append(counted(left, "faulty line remains", "faulty lines remain"))
     if report.harmless:
         parts.append(f"left {counted(report.harmless, 'harmless in-place line')} alone")
-    sentence = "; ".join(parts)
-    return f"{sentence[0].upper()}{sentence[1:]}."
+    return sentence("; ".join(parts).capitalize())

@@ -27,6 +27,8 @@ def load_packages() -> None:
         assert spec and spec.loader
         sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[name])
+        # pytest warns of a plugin's package that was imported before it started, unless it finds this word.
+        sys.modules[name].__doc__ = "PYTEST_DONT_REWRITE"
 
 
 def leave_path() -> None:
