@@ -7,8 +7,8 @@ from depinplace.repair.verdict import Verifier
 from depinplace.sources.documents import Documents
 from depinplace.targets.runs import Runner
 from depinplace.targets.target import Request, resolve
+from depinplace_codemods.edits import Edit, Splice
 from depinplace_codemods.facts.places import Unit
-from depinplace_codemods.source.text import Edit, Splice
 from programs import D_FIRST, G_LAST, LOSSES, loop, script
 
 
@@ -137,11 +137,11 @@ def test_a_sketch_still_catches_an_error_of_8e_4(tmp_path):
 
     torch.manual_seed(0)
     gradient = torch.randn(1 << 18)
-    stored = values.Writer(str(tmp_path / "values")).add("", gradient, whole=False)
+    stored = values.ValueWriter(str(tmp_path / "values")).add("", gradient, whole=False)
     assert stored.count == gradient.numel() // 64
     one_element = gradient.clone()
     one_element[12345] += 8e-4 * gradient.abs().max()
-    reader = values.Reader(str(tmp_path / "values"))
+    reader = values.ValueReader(str(tmp_path / "values"))
     for changed, is_caught in [(gradient * 1.0008, True), (one_element, True), (gradient * 1.000001, False)]:
         difference, scale = reader.difference(stored, changed)
         assert (difference > values.tolerance(torch.float32) * scale) == is_caught

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,122 +12,140 @@ from typing import Any
 import torch
 
 from depinplace.protocol import folder as run_folder
-from depinplace.protocol.reference import Comparison, Replay
+from depinplace.protocol.reference import LARGEST_NOISE, Gap, Purpose, Replay
 from depinplace.protocol.run import Outcome
-from depinplace.runtime.autograd import internals
-from depinplace.runtime.reference import values
-from depinplace.runtime.reference.ledger import BY_HAND, GRADIENTS, STEPS, Key, Ledger
-from depinplace.runtime.reference.values import Stored
+from depinplace.runtime.reference import keys, mismatches, tolerance, values
+from depinplace.runtime.reference.keys import Key
+from depinplace.runtime.reference.ledger import Index, Ledger, Taken
+from depinplace.runtime.reference.mismatches import Mismatch
+from depinplace.runtime.reference.scope import Scope
+from depinplace.runtime.reference.values import Difference, Stored
 
-_LAYER_NOISE = 128  # epsilons of the largest gradient in the same layer
+_MEASURES_NOISE = (Purpose.MEASURE_NOISE, Purpose.FIND_UNINITIALIZED)
+_UNSTABLE = Gap(math.inf)  # the noise of state that the unedited program does not repeat
 
 
 class Comparer(Ledger):
     def __init__(self, outcome: Outcome, replay: Replay, on_mismatch: Callable[[], None]) -> None:
         super().__init__(outcome)
-        self._replay, self._on_mismatch = replay, on_mismatch
+        self._purpose, self._on_mismatch = replay.purpose, on_mismatch
+        self._result = outcome.values
         stem = os.path.join(replay.folder, outcome.process.label)
-        index = Path(f"{stem}.index")
-        self._was_trained: set[str]
-        expected, self._was_trained = run_folder.load(index) if index.exists() else ({}, set())
-        self._first_root = next((key for key in expected if key.kind == "root"), None)
-        self._something_steps = any(key.kind in STEPS for key in expected)
-        self._expected: dict[Key, Any] = {key: value for key, value in expected.items() if self._applies(key)}
-        self._updates = Counter(key.name for key in expected if key.kind == BY_HAND)
-        self._reader = values.Reader(f"{stem}.values")
+        index_path = Path(f"{stem}.index")
+        self.index = run_folder.load(index_path) if index_path.exists() else Index()
+        self.scope = Scope(replay, self.index)
+        self._reader = values.ValueReader(f"{stem}.values")
+        self._noise = replay.noise.get(outcome.process.label, {})
+        self._expected = {key: value for key, value in self.index.values.items() if self._is_compared(key)}
+        self._mismatches: list[Mismatch] = []
+        self._rounds_differently = False
 
-    def _applies(self, key: Key) -> bool:
-        replay = self._replay
-        if replay.comparison is Comparison.RESULTS:
-            return key.kind in ("output", *GRADIENTS)
-        if replay.comparison is Comparison.FIRST_LOSS:
-            return key == self._first_root
-        if replay.comparison is Comparison.FIRST_STEP:
-            return key == self._first_root or (key.kind in STEPS and key.number == 1)
-        if key.kind == "root":
-            return replay.split_roots.isdisjoint(key.name[:1])
-        return not (key.kind == "leaf gradient" and replay.limits_backward and self._something_steps)
+    def _is_compared(self, key: Key) -> bool:
+        return self.scope.covers(key) and self._noise.get(_source_of_noise(key)) != _UNSTABLE
 
-    def _tensor(
-        self, key: Key, tensor: torch.Tensor, description: str, flat: torch.Tensor, layer: float
-    ) -> None:
-        if key.kind == "stepped":
-            self._continue_from_reference(key, tensor)
+    def _add_tensor(self, key: Key, taken: Taken) -> None:
+        stored = self.index.values.get(key)
+        is_alike = isinstance(stored, Stored) and stored.description == taken.description
+        if key.kind == keys.STEPPED:
+            if is_alike and self.scope.is_full:
+                self._reader.overwrite(taken.tensor, self.index.values[key])
+            elif self.scope.is_full and self._rounds_differently and not self.index.pinned:
+                self._result.drifted = True
             return
-        if not self._is_expected(key):
+        if self._claim(key) and not self._is_dead_name(key, taken.tensor):
+            if is_alike:
+                self._compare(key, self.index.values[key], taken)
+            else:
+                self._fail(Mismatch(key, f"is {taken.description}, and {_shown(stored)} in the reference"))
+        if is_alike and key.kind == keys.GRADIENT and self.index.pinned:
+            self._reader.overwrite(taken.tensor, self.index.values[key])
+
+    def _add_plain(self, key: Key, value: Any) -> None:
+        if self._claim(key) and (expected := self.index.values[key]) != value:
+            self._fail(Mismatch(key, f"is {value}, and {_shown(expected)} in the reference"))
+
+    def _claim(self, key: Key) -> bool:
+        """Whether the reference has this value to compare with."""
+        if key in self._expected:
+            del self._expected[key]
+            return True
+        if self._is_compared(key) and not self.scope.may_be_extra(key):
+            self._fail(Mismatch(key, "does not occur in the reference"))
+        return False
+
+    def _is_dead_name(self, key: Key, tensor: torch.Tensor) -> bool:
+        """An out-of-place repair leaves a bare name with the unwritten tensor. Had it been read, that would show."""
+        if key.kind != keys.VARIABLE or key.name.path:
+            return False
+        return values.write_count(tensor) != self.index.write_counts.get(key)
+
+    def _compare(self, key: Key, stored: Stored, taken: Taken) -> None:
+        self._result.compared[key.kind] += 1
+        difference = self._reader.difference(stored, taken.flat)
+        if difference is None:
             return
-        stored = self._expected.pop(key)
-        if not isinstance(stored, Stored) or stored.description != description:
-            self._fail(
-                key, f"is {description}, and {getattr(stored, 'description', stored)} in the reference"
-            )
+        dtype = taken.flat.dtype
+        if key.kind in keys.GRADIENTS and self.autocast:
+            dtype = self.autocast  # a float32 gradient has been summed in the lower precision
+        is_rounding = tolerance.is_rounding(difference, dtype)
+        if not is_rounding and tolerance.is_zero_gradient(difference, dtype, taken.layer_scale):
+            self._rounds_differently = True
+        elif self._purpose in _MEASURES_NOISE and difference.gap.largest <= max(
+            LARGEST_NOISE, values.tolerance(dtype)
+        ):
+            self._rounds_differently = True
+            if tolerance.matters_as_noise(difference, dtype):
+                self._note_noise(key, difference.gap)
+        elif is_rounding or tolerance.is_noise(difference, dtype, self._noise.get(_source_of_noise(key))):
+            self._rounds_differently = True
+            self._result.largest_error = max(self._result.largest_error, difference.gap.largest)
+        else:
+            self._fail(Mismatch(key, mismatches.how_it_differs(difference), difference))
+
+    def _note_noise(self, key: Key, gap: Gap) -> None:
+        source = _source_of_noise(key)
+        self._result.noise[source] = gap.widened(self._result.noise.get(source, Gap()))
+
+    def _fail(self, mismatch: Mismatch) -> None:
+        if self._purpose in _MEASURES_NOISE and mismatch.key.kind in keys.STATE:
+            self._note_noise(mismatch.key, _UNSTABLE)
             return
-        difference, scale = self._reader.difference(stored, flat)
-        if difference:
-            # Under autocast, a float32 gradient has been summed in the lower precision.
-            dtype = self.autocast if key.kind in GRADIENTS and self.autocast else flat.dtype
-            noise = (
-                layer * min(_LAYER_NOISE * torch.finfo(dtype).eps, values.tolerance(dtype)) if layer else 0.0
-            )
-            if difference > max(values.tolerance(dtype) * scale, noise):
-                if key.kind in GRADIENTS and not self._outcome.values.mismatch:
-                    self._outcome.values.gradient_gap = min(
-                        difference / (scale or difference), sys.float_info.max
-                    )
-                self._fail(key, f"differs from the reference by {difference / (scale or 1):.2g} of its size")
-            elif difference <= values.tolerance(dtype) * scale:
-                self._outcome.values.largest_error = max(
-                    self._outcome.values.largest_error, difference / scale
-                )
-        self._outcome.values.compared[key.kind] += 1
-
-    def _continue_from_reference(self, key: Key, parameter: torch.Tensor) -> None:
-        """Adam turns rounding noise in a zero gradient into full-size steps, which must not compound."""
-        stored = self._expected.pop(key, None)
-        local = internals.local_part(parameter)
-        if stored is None or stored.dtype != local.dtype or stored.count != local.numel():
+        self._mismatches.append(mismatch)
+        if self._result.mismatch:
             return
-        with internals.unobserved():
-            local.data.copy_(self._reader.read(stored).view(local.shape))
-
-    def _plain(self, key: Key, value: Any) -> None:
-        if self._is_expected(key):
-            expected = self._expected.pop(key)
-            if expected != value:
-                self._fail(
-                    key, f"is {value}, and {getattr(expected, 'description', expected)} in the reference"
-                )
-
-    def _is_expected(self, key: Key) -> bool:
-        if key not in self._expected and self._applies(key) and not self._is_spare(key, extra=1):
-            self._fail(key, "does not occur in the reference")
-        return key in self._expected
-
-    def _is_spare(self, key: Key, extra: int) -> bool:
-        """An update by hand shows only after a backward, so one that is moved past it shows once more or less."""
-        return key.kind == BY_HAND and 1 < key.number == self._updates[key.name] + extra
-
-    def _fail(self, key: Key, how: str) -> None:
-        if not self._outcome.values.mismatch:
-            self._outcome.values.mismatch = f"{_describe(key)} {how}"
+        self._result.mismatch = mismatches.sentence(mismatch, self.spell)
+        self._result.mismatch_in_state = mismatch.key.kind in keys.STATE
+        if mismatch.difference:
+            self._result.mismatch_size = mismatch.difference.gap.largest
+            if mismatch.key.kind in keys.GRADIENTS:
+                self._result.gradient_gap = _relative(mismatch.difference)
+        if self._purpose is Purpose.VERIFY:
             self._on_mismatch()
 
     def close(self) -> None:
         self._on_mismatch = lambda: None
+        for name in sorted(self.scope.has_to_train() - self.trained):
+            self._fail(Mismatch(Key(keys.GRADIENT, name, 1), "is lost"))
         for key in self._expected:
-            if key.kind != "stepped" and not self._is_spare(key, extra=0):
-                self._fail(key, "occurs only in the reference")
-        for name in sorted(self._was_trained - self.trained):
-            if (
-                self._replay.comparison in (Comparison.FIRST_LOSS, Comparison.FIRST_STEP)
-                and "leaf" not in name
-            ):
-                self._fail(Key("gradient", name, 1), "is lost")
+            if not self.scope.may_be_missing(key):
+                self._fail(Mismatch(key, "occurs only in the reference"))
+        if self._purpose is Purpose.MEASURE_EFFECT:
+            lost = self.index.trained - self.trained
+            self._result.effect = mismatches.effect(self._mismatches, lost, self.index.trained, self.spell)
 
 
-def _describe(key: Key) -> str:
-    if key.name and isinstance(key.name, tuple):
-        unit, line = key.name[0]
-        what = "the tensor that backward starts from" if key.kind == "root" else "a value read"
-        return f"{what} at {os.path.basename(unit.path)}:{line} (time {key.number})"
-    return f"the {key.kind} of {key.name or 'a library call'} (time {key.number})"
+def _source_of_noise(key: Key) -> tuple[str, Any]:
+    """A scalar is one sample of its noise, which may happen to be tiny, so losses and metrics share theirs."""
+    if key.kind in (keys.ROOT, keys.READ):
+        return keys.READ, None
+    return key.kind, key.name
+
+
+def _relative(difference: Difference) -> float:
+    if not difference.scale:
+        return 1.0
+    return min(difference.gap.largest, sys.float_info.max)
+
+
+def _shown(expected: Any) -> Any:
+    return getattr(expected, "description", expected)
