@@ -115,7 +115,7 @@ def test_moving_a_step_down_leaks_and_inputs_stops_the_leak(verdicts):
         {"g_loss.backward()": "F.softplus(-D(fake)).mean().backward()"},
         moved | {"g_loss.backward()": f"g_loss.backward(inputs={trainable})"},
     )
-    assert "the gradient of Linear" in leak
+    assert "the gradient of D.0.weight" in leak
     assert "it fails" in frozen
     assert "differs" in recomputed
     assert right == ""
@@ -143,8 +143,7 @@ def test_a_sketch_still_catches_an_error_of_8e_4(tmp_path):
     one_element[12345] += 8e-4 * gradient.abs().max()
     reader = values.ValueReader(str(tmp_path / "values"))
     for changed, is_caught in [(gradient * 1.0008, True), (one_element, True), (gradient * 1.000001, False)]:
-        difference, scale = reader.difference(stored, changed)
-        assert (difference > values.tolerance(torch.float32) * scale) == is_caught
+        assert (reader.difference(stored, changed).gap.largest > values.tolerance(torch.float32)) == is_caught
 
 
 def test_the_callers_input_is_compared(verdicts):
@@ -160,7 +159,7 @@ def test_the_callers_input_is_compared(verdicts):
 @pytest.mark.parametrize(
     ("body", "said"),
     [
-        ("import os\nh = (x * os.urandom(8).__hash__() % 7).tanh()\nh += 1\nreturn h", "not reproducible"),
+        ("import os\nh = (x * os.getpid() % 7).tanh()\nh += 1\nreturn h", "not reproducible"),
         ("h = x.tanh()\nh += 1\nreturn h * 0", "proves nothing"),
         ("h = x.tanh()\nh += 1\nreturn h * float('nan')", "proves nothing"),
     ],

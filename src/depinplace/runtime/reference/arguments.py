@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from depinplace.runtime.autograd import internals
+from depinplace.runtime.autograd import modes
 from depinplace.runtime.reference import values
 
 _MOST_OTHER_BYTES = 1 << 16  # of all that is no tensor
@@ -28,7 +28,7 @@ class _Copy:
     device: str
 
     def tensor(self) -> torch.Tensor:
-        with internals.unobserved():
+        with modes.unobserved():
             tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
             ctypes.memmove(tensor.data_ptr(), self.data, len(self.data))
             return tensor.to(self.device)
@@ -49,7 +49,7 @@ class Arguments:
         file = _BoundedFile()
         pickler = _Pickler(file, room)
         try:
-            with internals.unobserved():
+            with modes.unobserved():
                 pickler.dump((args, kwargs))
         except Exception:  # pickling an object can raise anything
             return None

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from depinplace.runtime.autograd import internals
+from depinplace.runtime.autograd import modes
+from depinplace.runtime.autograd.tensors import grad_of, storage_key
 from depinplace.runtime.reference import keys, values
 from depinplace.runtime.reference.identities import as_repaired
 from depinplace.runtime.reference.keys import Variable
@@ -31,7 +32,7 @@ def add_variables(
     covered_ids = set(map(id, covered))
     count = elements = 0
     for variable, tensor in tensors:
-        if id(tensor) in covered_ids or internals.storage_key(tensor) in gradients:
+        if id(tensor) in covered_ids or storage_key(tensor) in gradients:
             continue
         part = _first_rows(as_repaired(tensor))
         count += 1
@@ -44,13 +45,13 @@ def add_variables(
 def _gradient_storages(tensors: Iterable[torch.Tensor]) -> set[int]:
     found = set()
     for tensor in tensors:
-        if tensor.is_leaf and (gradient := internals.grad_of(tensor)) is not None:
-            found.add(internals.storage_key(gradient))
+        if tensor.is_leaf and (gradient := grad_of(tensor)) is not None:
+            found.add(storage_key(gradient))
     return found
 
 
 def _first_rows(tensor: torch.Tensor) -> torch.Tensor:
-    with internals.unobserved():
+    with modes.unobserved():
         part = tensor.detach()
         while part.numel() > _MOST_OF_ONE:
             rows = _MOST_OF_ONE * len(part) // part.numel()

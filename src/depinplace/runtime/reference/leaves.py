@@ -11,7 +11,8 @@ from types import FrameType
 
 import torch
 
-from depinplace.runtime.autograd import internals, state
+from depinplace.runtime.autograd import modes, state
+from depinplace.runtime.autograd.tensors import grad_of
 from depinplace.runtime.reference import keys, values
 from depinplace.runtime.reference.ledger import Ledger
 
@@ -72,17 +73,17 @@ def _only_tends_gradients(reader: FrameType) -> bool:
 
 def _still_accumulates(after: _AfterPass) -> bool:
     """A sum of backward passes counts as one, so that a repair may split or join them."""
-    gradient = internals.grad_of(after.leaf)
+    gradient = grad_of(after.leaf)
     if gradient is None or after.gradient is None:
         return False
     return values.checksum(gradient) == values.checksum(after.gradient)
 
 
 def _copy_of_gradient(leaf: torch.Tensor) -> torch.Tensor | None:
-    gradient = internals.grad_of(leaf)
+    gradient = grad_of(leaf)
     if gradient is None:
         return None
-    with internals.exclude_keys(internals.KEY_SET):
+    with modes.without_kernels():
         return gradient.detach().clone()
 
 

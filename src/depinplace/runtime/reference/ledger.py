@@ -25,7 +25,7 @@ import torch
 
 from depinplace.protocol import folder as run_folder
 from depinplace.protocol.run import Outcome, Plan
-from depinplace.runtime.autograd import internals
+from depinplace.runtime.autograd import modes
 from depinplace.runtime.reference import keys, values
 from depinplace.runtime.reference.keys import Key
 
@@ -87,7 +87,7 @@ class Ledger(ABC):
         if values.scale_of(flat) > 0:
             self.trained.add(name)
             self.outcome.values.informative += 1
-        with internals.unobserved():
+        with modes.unobserved():
             self.outcome.values.not_finite += not math.isfinite(float(flat.sum()))
 
     @abstractmethod

@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 
-from depinplace.runtime.autograd import internals, state
+from depinplace.runtime.autograd import modes, state
 from depinplace.runtime.python.patches import wrapped
 from depinplace.runtime.python.sites import Sites
 from depinplace.runtime.reference import keys, values
@@ -201,7 +201,7 @@ def _apart_from_the_run() -> Iterator[None]:
         numpy_random.seed(0)
     unheard = io.StringIO()
     with (
-        internals.exclude_keys(internals.KEY_SET),
+        modes.without_kernels(),
         state.inference(),
         redirect_stdout(unheard),
         redirect_stderr(unheard),

@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 
 from depinplace.protocol.reference import Purpose
 from depinplace.protocol.run import Plan
-from depinplace.runtime.autograd import events, graph, internals, state
+from depinplace.runtime.autograd import events, graph, modes, state, transforms
 from depinplace.runtime.autograd.events import Pass
-from depinplace.runtime.autograd.tensors import tensors_in
+from depinplace.runtime.autograd.tensors import grad_of, tensors_in
 from depinplace.runtime.overlay.origins import original_lines
 from depinplace.runtime.python.patches import wrapped
 from depinplace.runtime.python.sites import Sites
@@ -82,7 +82,7 @@ class Recorder:
             enter(self._first_calls.recording())
             enter(self._unowned.watching_reads())
         elif self._plan.replay and self._plan.replay.purpose is Purpose.FIND_UNINITIALIZED:
-            enter(internals.deterministic(fill_uninitialized=True))
+            enter(modes.deterministic(fill_uninitialized=True))
         return stack
 
     def _lines(self) -> tuple[Line, ...]:
@@ -120,7 +120,7 @@ class Recorder:
 
     @contextmanager
     def _backward(self, this: Pass) -> Iterator[None]:
-        if self._has_ended or any(map(internals.is_transformed, this.roots)):
+        if self._has_ended or any(map(transforms.is_transformed, this.roots)):
             yield
             return
         self._variables.note_stack()
@@ -137,7 +137,7 @@ class Recorder:
 
     def add_gradients(self, kind: str, leaves: Sequence[torch.Tensor]) -> list[str]:
         names = self.identities.names(leaves)
-        gradients = list(map(internals.grad_of, leaves))
+        gradients = list(map(grad_of, leaves))
         size = sum(leaf.numel() * leaf.element_size() for leaf in leaves)
         self.ledger.parameter_bytes = max(self.ledger.parameter_bytes, size)
         for name, gradient, scale in zip(names, gradients, layer_scales(names, gradients), strict=True):
@@ -173,7 +173,7 @@ class Recorder:
         self._unowned.settle()
         idle = []
         for key, parameter in self._owned.items():
-            if key not in self._stepped and internals.grad_of(parameter) is not None:
+            if key not in self._stepped and grad_of(parameter) is not None:
                 idle.append(parameter)
         self.add_gradients(keys.LEAF_GRADIENT, idle)
         final = dict(self.identities.state())

@@ -16,7 +16,8 @@ from typing import Any
 import torch
 
 from depinplace.protocol.reference import Gap
-from depinplace.runtime.autograd import internals, state
+from depinplace.runtime.autograd import modes, state
+from depinplace.runtime.autograd.tensors import is_wrapper, local_part
 
 # Relative to a tensor's largest element. A real wrong repair was off by 8e-4 in float32.
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 5e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -46,12 +47,12 @@ class Difference:
 
 def flatten(tensor: torch.Tensor) -> tuple[str, torch.Tensor]:
     """A description, and the values as a plain one-dimensional tensor."""
-    tensor = internals.local_part(tensor)
-    with internals.unobserved():
+    tensor = local_part(tensor)
+    with modes.unobserved():
         if tensor.is_nested:
             return f"nested {tensor.dtype}", flatten(_nested_values(tensor))[1]
         description = f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
-        if tensor.is_meta or internals.is_wrapper(tensor) or _is_freed(tensor):
+        if tensor.is_meta or is_wrapper(tensor) or _is_freed(tensor):
             return description, torch.empty(0, device="cpu")
         values = tensor.detach()
         values = values.dequantize() if values.is_quantized else values.to_dense()
@@ -78,14 +79,14 @@ def is_plain(tensor: torch.Tensor) -> bool:
     """Whether it is dense, of torch's own class, and has values."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return False
-    with internals.unobserved():
-        is_special = tensor.is_nested or tensor.is_quantized or tensor.is_meta or internals.is_wrapper(tensor)
+    with modes.unobserved():
+        is_special = tensor.is_nested or tensor.is_quantized or tensor.is_meta or is_wrapper(tensor)
         return tensor.layout == torch.strided and not is_special
 
 
 def scale_of(values: torch.Tensor) -> float:
     """The largest finite magnitude."""
-    with internals.unobserved():
+    with modes.unobserved():
         if not values.numel() or not values.is_floating_point():
             return 0.0
         low, high = map(float, values.aminmax())
@@ -103,7 +104,7 @@ def magnitude(tensor: torch.Tensor | None) -> float:
 def checksum(tensor: torch.Tensor) -> tuple[int, int]:
     """Sums of the bits, which are exact, whatever the order in which a device adds them."""
     flat = flatten(tensor)[1]
-    with internals.unobserved():
+    with modes.unobserved():
         if not flat.numel():
             return 0, 0
         bits = flat.as_strided(flat.shape, (1,)).view(_SAME_WIDTH_INTEGER[flat.itemsize])
@@ -112,7 +113,7 @@ def checksum(tensor: torch.Tensor) -> tuple[int, int]:
 
 def write_count(tensor: torch.Tensor) -> int:
     """How often the tensor has been written. An inference tensor keeps no count."""
-    with internals.unobserved():
+    with modes.unobserved():
         return 0 if tensor.is_inference() else state.write_count(tensor)
 
 
@@ -164,7 +165,7 @@ class ValueWriter:
 
     def add(self, description: str, values: torch.Tensor, whole: bool) -> Stored:
         offset = self.size
-        with internals.unobserved():
+        with modes.unobserved():
             sketched = not whole and values.numel() > _NEVER_SKETCHED
             if sketched:
                 values = _sketch(values)
@@ -184,7 +185,7 @@ class ValueReader:
         self._file = open(path, "rb", buffering=0)  # noqa: SIM115 - as above
 
     def read(self, stored: Stored) -> torch.Tensor:
-        with internals.unobserved():
+        with modes.unobserved():
             values = torch.empty(stored.count, dtype=stored.dtype, device="cpu")
             remaining = memoryview(_buffer(values) if stored.count else b"")
         self._file.seek(stored.offset)
@@ -194,8 +195,8 @@ class ValueReader:
 
     def overwrite(self, tensor: torch.Tensor, stored: Stored) -> None:
         """Gives a dense tensor the stored values, or else values with the stored sketch. No version moves."""
-        local = internals.local_part(tensor)
-        with internals.unobserved():
+        local = local_part(tensor)
+        with modes.unobserved():
             if local.layout != torch.strided or not local.is_floating_point() or not stored.count:
                 return
             values = self.read(stored)
@@ -206,7 +207,7 @@ class ValueReader:
     def difference(self, stored: Stored, values: torch.Tensor) -> Difference | None:
         """None if they are the same to the last bit."""
         expected = self.read(stored)
-        with internals.unobserved():
+        with modes.unobserved():
             if stored.sketched:
                 values = _sketch(values)
             return _difference(expected, values.cpu())

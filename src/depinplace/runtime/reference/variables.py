@@ -163,10 +163,7 @@ def _without_files(names: Any) -> dict[str, Any]:
 
 
 def _is_running(frame: FrameType) -> bool:
-    for innermost in sys._current_frames().values():
-        if frame in outward(innermost):
-            return True
-    return False
+    return any(frame in outward(innermost) for innermost in sys._current_frames().values())
 
 
 @functools.lru_cache(maxsize=1024)
