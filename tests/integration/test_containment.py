@@ -1,6 +1,7 @@
 """A run sees its own writes, the user's files never do, and no process is left. At each level of the sandbox."""
 
 import os
+import re
 import shutil
 import socket
 import tempfile
@@ -31,16 +32,22 @@ def furnished(project):
     return project
 
 
+def at_level(level, monkeypatch, work):
+    monkeypatch.setenv("DEPINPLACE_SANDBOX", level)
+    report = work()
+    if report.targets[0].sandbox in LEVELS[LEVELS.index(level) + 1 :]:
+        pytest.skip(f"this machine does not offer {level}")
+    return report
+
+
 @pytest.fixture
 def fix_at(furnished, monkeypatch):
-    def fix(level, script, **options):
-        monkeypatch.setenv("DEPINPLACE_SANDBOX", level)
-        report = furnished.fix(script, dry_run=True, **options)
-        if report.targets[0].sandbox in LEVELS[LEVELS.index(level) + 1 :]:
-            pytest.skip(f"this machine does not offer {level}")
-        return report
+    return lambda level, script: at_level(level, monkeypatch, lambda: furnished.fix(script, dry_run=True))
 
-    return fix
+
+@pytest.fixture
+def check_at(furnished, monkeypatch):
+    return lambda level, script: at_level(level, monkeypatch, lambda: furnished.check(script))
 
 
 def assert_repairable(report):
@@ -61,15 +68,46 @@ def test_files_keep_their_bytes_and_every_run_starts_from_them(furnished, fix_at
     assert (f"Sandbox: {level}" in str(report)) == (level != "overlay")
 
 
-def test_the_overlay_holds_native_code_and_the_shell(furnished, fix_at, monkeypatch, tmp_path):
-    (tmp_path / "scratch/hub").mkdir(parents=True)
-    (tmp_path / "scratch/best.pt").write_text("best")
-    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "scratch"))
-    fix_at("overlay", "faulty.py")  # skips before the writers could run at a lower level
+@pytest.fixture
+def checkpoints(furnished, monkeypatch):
+    """The folder of each writer, with the bytes that a plain run would keep there."""
+    writers = re.findall(r"^def (\w+)", furnished.read("writers.py"), flags=re.MULTILINE)
+    assert len(writers) >= 25
+    kept = {}
+    for name in writers:
+        data = f"three weeks of training with {name}".encode()
+        kept[furnished.write(f"kept/{name}/checkpoint", data).parent] = data
+    monkeypatch.setenv("TORCH_HOME", str(furnished.root / "kept/below_torch_home"))
+    return kept
+
+
+def test_in_the_overlay_every_writer_works_and_none_reaches_a_file(furnished, checkpoints, check_at):
     before = furnished.tree()
-    assert_repairable(fix_at("overlay", "native_writers.py"))
-    assert furnished.tree() == before
-    assert [(tmp_path / name).read_text() for name in ("outside.txt", "scratch/best.pt")] == ["out", "best"]
+    report = check_at("overlay", "writers.py")
+    assert (report.exit_code, furnished.tree()) == (1, before), str(report)
+
+
+def test_under_landlock_no_writer_reaches_a_file_and_the_refusal_is_ours(furnished, checkpoints, check_at):
+    before = furnished.tree()
+    report = check_at("landlock", "writers.py")
+    assert (report.exit_code, furnished.tree()) == (2, before), str(report)
+    assert "--no-sandbox" in report.targets[0].error and "by itself" not in str(report)
+    assert "shell_redirection" in report.targets[0].output and "torch_save" not in report.targets[0].output
+
+
+def test_without_the_kernel_no_writer_costs_a_checkpoint(checkpoints, check_at):
+    check_at("python", "writers.py")
+    for folder, data in checkpoints.items():
+        assert data in [file.read_bytes() for file in folder.iterdir()], folder.name
+
+
+def test_the_overlay_covers_the_home_folder_and_other_places(furnished, check_at, monkeypatch, tmp_path):
+    check_at("overlay", "faulty.py")  # skips before the shell could run at a lower level
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home/best.pt").write_text("best")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert check_at("overlay", "elsewhere.py").exit_code == 1
+    assert [(tmp_path / name).read_text() for name in ("outside.txt", "home/best.pt")] == ["out", "best"]
 
 
 def test_downloaded_weights_stay_cached(furnished, monkeypatch, tmp_path):
@@ -78,13 +116,6 @@ def test_downloaded_weights_stay_cached(furnished, monkeypatch, tmp_path):
     furnished.write("download.py", "open(torch.hub.get_dir() + '/weights.pth', 'w').close()")
     furnished.check("download.py")
     assert os.listdir(tmp_path / "torch/hub") == ["weights.pth"]
-
-
-def test_landlock_refuses_the_shell_and_the_failure_is_ours(furnished, fix_at):
-    before = furnished.tree()
-    report = fix_at("landlock", "backup_then_shell.py")
-    assert (report.exit_code, furnished.tree()) == (2, before)
-    assert "--no-sandbox" in report.targets[0].error and "by itself" not in str(report)
 
 
 def test_without_the_kernel_the_programs_backups_survive(furnished, monkeypatch, tmp_path):

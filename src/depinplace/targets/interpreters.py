@@ -6,11 +6,14 @@ import importlib.util
 import os
 import shutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from depinplace.protocol.errors import CannotCheck
+from depinplace.sources.roots import project_root
 
 _ACTIVE_ENVIRONMENTS = ("VIRTUAL_ENV", "CONDA_PREFIX")
+_PROJECT_ENVIRONMENTS = (".venv", "venv")
 
 
 def choose(given: str | None, folder: str) -> str:
@@ -19,10 +22,27 @@ def choose(given: str | None, folder: str) -> str:
         return _named(given, folder)
     if importlib.util.find_spec("torch"):
         return sys.executable
-    for variable in _ACTIVE_ENVIRONMENTS:
-        if os.environ.get(variable) and (python := _in_environment(Path(os.environ[variable]))):
+    # The tool's own environment has no torch, and uvx puts just that one first on the PATH.
+    for python in _likely_pythons(folder):
+        if python and os.path.dirname(python) != os.path.dirname(sys.executable):
             return python
-    return shutil.which("python") or shutil.which("python3") or sys.executable
+    return sys.executable
+
+
+def _likely_pythons(folder: str) -> Iterator[str | None]:
+    active = [Path(os.environ[variable]) for variable in _ACTIVE_ENVIRONMENTS if os.environ.get(variable)]
+    in_project = [Path(project_root(Path(folder)), name) for name in _PROJECT_ENVIRONMENTS]
+    environments = [*active, *in_project]
+    # conda's base environment is often active by itself, with nothing in it.
+    for environment in (*filter(_has_torch, environments), *environments):
+        yield _in_environment(environment)
+    for programs in os.get_exec_path():
+        yield shutil.which("python", path=programs) or shutil.which("python3", path=programs)
+
+
+def _has_torch(environment: Path) -> bool:
+    layouts = ("lib/python*/site-packages/torch", "Lib/site-packages/torch")
+    return any(any(environment.glob(layout)) for layout in layouts)
 
 
 def _named(given: str, folder: str) -> str:

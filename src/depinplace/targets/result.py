@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+from depinplace.protocol.programs import Command
 from depinplace.protocol.run import Outcome, Plan
 from depinplace.targets import sandboxes
 from depinplace_codemods.facts.faults import Fault
@@ -20,6 +21,7 @@ class Run:
     outcomes: tuple[Outcome, ...]
     output: str
     timeout: float
+    python: str
     interrupted: bool = False
     not_started: str = ""  # why the program, or a Python that it started, could not run
     failed_after_cut: bool = False  # which is then no failure of the program
@@ -80,9 +82,10 @@ class Run:
 
     def _exit_status(self) -> str:
         if missing := _MISSING_MODULE.search(self.output):
+            where = "where it runs" if isinstance(self.plan.program, Command) else f"for {self.python}"
             return (
-                f"The program imports {missing[1]}, which is not installed where it runs. "
-                "--python names another environment."
+                f"The program imports {missing[1]}, which is not installed {where}. "
+                "Activate the project's environment, or name it with --python."
             )
         if blame := sandboxes.blame(self.plan.sandbox, self.output):
             return f"The program failed with exit status {self.status}. {blame}"

@@ -137,7 +137,7 @@ class Runner:
         with suppress(FileNotFoundError):
             not_started = (folder / run_folder.NOT_STARTED).read_text(errors="replace")
         output = _tail(folder / run_folder.LOG)
-        return Run(plan, status, _outcomes(folder), output, target.timeout, interrupted, not_started)
+        return Run(plan, status, _outcomes(folder), output, target.timeout, target.python, interrupted, not_started)
 
     def _prepare(self, target: Target, plan: Plan, edited: Mapping[str, bytes]) -> Plan:
         self._started += 1

@@ -68,8 +68,8 @@ class Target:
 
     @property
     def programs(self) -> str | None:
-        """With `--python`: the folder where `python`, `pytest` and `torchrun` are looked for first."""
-        if self.request.python:
+        """In another environment: the folder where `python`, `pytest` and `torchrun` are looked for first."""
+        if self.request.python or self.python != sys.executable:
             return os.path.dirname(self.python)
         return None
 
