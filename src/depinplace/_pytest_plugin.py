@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Generator
-from contextlib import ExitStack
 
 import pytest
 
@@ -19,12 +19,9 @@ def pytest_configure(config: pytest.Config) -> None:
         from depinplace.protocol.errors import CannotCheck
 
         try:
-            from depinplace.runtime.programs import live
+            importlib.import_module("depinplace.runtime.programs.live")  # checks the version of torch
         except CannotCheck as error:
             raise pytest.UsageError(str(error)) from None
-        stack = ExitStack()
-        stack.enter_context(live.kept_ready())
-        config.add_cleanup(stack.close)
         config.pluginmanager.register(_Tracing(), "depinplace-tracing")
 
 

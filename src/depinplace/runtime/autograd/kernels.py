@@ -2,39 +2,39 @@
 
 Operators that do not write never enter Python. A TorchDispatchMode would see them all, costs six times as
 much on small operators, and changes what it observes: foreach operators stop bumping versions under it.
+
+The kernels run only in a thread that has entered `modes.with_kernels`. Registering them takes as long as a
+few training steps, so that is done once, and they lie dormant between one trace and the next.
 """
 
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 
 from depinplace.runtime.autograd import private
-from depinplace.runtime.autograd.modes import KEY_NAME, no_torch_function, without_kernels
+from depinplace.runtime.autograd.modes import KEY_NAME, no_torch_function, suspend_kernels, without_kernels
 
 _all_schemas = private.fetch("_C._jit_get_all_schemas")
 _dispatched_names = private.fetch("_C._dispatch_get_all_op_names")
 _has_kernel = private.fetch("_C._dispatch_has_kernel_for_dispatch_key")
 _new_library = private.fetch("_C._dispatch_library")
-_destroy = private.fetch("library.Library._destroy")
-_CELLS = ("gru_cell", "lstm_cell", "gru", "lstm")
-_around_cells = [private.patcher(f"_VF.{name}") for name in _CELLS]
 
 # Their schemas say that they write, but they change neither values nor versions.
 _BOOKKEEPING = {"requires_grad_", "detach_", "record_stream", "retain_grad", "rename_", "_coalesced_"}
 # These update their running statistics, though no schema says so.
 BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 # torch's own operators call these on their temporaries all the time, and programs hardly ever.
-_RESHAPING = {"aten::resize_", "aten::as_strided_"}
+RESHAPING = ("resize_", "as_strided_")
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 Handler = Callable[["Call"], Any]
 _handlers: list[Handler] = []
+_lasting_libraries: list[Any] = []  # a library's kernels go when it does
 
 
 class Operator:
@@ -121,96 +121,79 @@ def _kernel(schema: Any) -> Callable[..., Any]:
         nonlocal operator
         if operator is None:
             operator = Operator(schema)
-        with without_kernels(), no_torch_function():
-            if _handlers:
-                return _handlers[-1](Call(operator, args, kwargs))
-            return operator.call(args, kwargs)
+        suspend_kernels(True)
+        try:
+            with no_torch_function():
+                if _handlers:
+                    return _handlers[-1](Call(operator, args, kwargs))
+                return operator.call(args, kwargs)
+        finally:
+            suspend_kernels(False)
 
     return kernel
 
 
-def _full_name(schema: Any) -> str:
-    return f"{schema.name}.{schema.overload_name}".rstrip(".")
-
-
 @functools.cache
-def writing_schemas() -> list[Any]:
-    found = []
+def writing_schemas() -> dict[str, Any]:
+    """By overload name, such as `add_.Tensor`."""
+    found = {}
     dispatched = set(_dispatched_names())
     for schema in _all_schemas():
         namespace, _, name = schema.name.partition("::")
         if namespace != "aten" or name in _BOOKKEEPING or not (schema.is_mutable or name in BATCH_NORMS):
             continue
-        full = _full_name(schema)
+        overload = f"{name}.{schema.overload_name}".rstrip(".")
+        qualified = f"aten::{overload}"
         # A composite operator writes through the operators that it calls.
-        if full in dispatched and not _has_kernel(full, "CompositeImplicitAutograd"):
-            dispatched.remove(full)
-            found.append(schema)
+        if qualified in dispatched and not _has_kernel(qualified, "CompositeImplicitAutograd"):
+            found[overload] = schema
     return found
+
+
+def _library_of(kernels: dict[str, Callable[..., Any]]) -> Any:
+    library = _new_library("IMPL", "aten", "")
+    for overload, kernel in kernels.items():
+        library.impl(f"aten::{overload}", KEY_NAME, kernel)
+    return library
 
 
 @contextmanager
 def _registered(kernels: dict[str, Callable[..., Any]]) -> Iterator[None]:
-    library = torch.library.Library("aten", "IMPL")
+    library = _library_of(kernels)
     try:
-        for name, kernel in kernels.items():
-            library.impl(name, kernel, KEY_NAME)
         yield
     finally:
-        _destroy(library)
+        library.reset()
 
 
 def _kernels(reshaping: bool) -> dict[str, Callable[..., Any]]:
-    schemas = [schema for schema in writing_schemas() if (schema.name in _RESHAPING) == reshaping]
-    return {_full_name(schema): _kernel(schema) for schema in schemas}
+    kernels = {}
+    for overload, schema in writing_schemas().items():
+        if (overload.partition(".")[0] in RESHAPING) == reshaping:
+            kernels[overload] = _kernel(schema)
+    return kernels
 
 
-@contextmanager
-def _for_writes() -> Iterator[None]:
+def install() -> None:
+    if _lasting_libraries:
+        return
     fallback = _new_library("IMPL", "_", "")  # `Library.fallback` is new in torch 2.5
     fallback.fallback_fallthrough(KEY_NAME)
-    try:
-        with _registered(_kernels(reshaping=False)):
-            yield
-    finally:
-        fallback.reset()
+    _lasting_libraries.extend([fallback, _library_of(_kernels(reshaping=False))])
 
 
-class _Shared:
-    """A context that may be nested. The first user enters it, and the last one leaves."""
-
-    def __init__(self, context: Callable[[], AbstractContextManager[None]]) -> None:
-        self._context = context
-        self._stack = ExitStack()
-        self._users = 0
-        self._lock = threading.Lock()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                self._stack.enter_context(self._context())
-            self._users += 1
-
-    def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._stack.close()
-
-
-# The kernels lie dormant until a thread enters `modes.with_kernels`.
-installed = _Shared(_for_writes)
-installed_for_reshaping = _Shared(lambda: _registered(_kernels(reshaping=True)))
+def for_reshaping() -> AbstractContextManager[None]:
+    return _registered(_kernels(reshaping=True))
 
 
 @contextmanager
 def handled_by(handler: Handler) -> Iterator[None]:
-    with installed:
-        _handlers.append(handler)
-        try:
-            yield
-        finally:
-            _handlers.remove(handler)
+    install()
+    _handlers.append(handler)
+    try:
+        yield
+    finally:
+        _handlers.remove(handler)
 
 
 def intercepted(kernels: dict[str, Callable[..., Any]]) -> AbstractContextManager[None]:
@@ -224,10 +207,3 @@ def intercepted(kernels: dict[str, Callable[..., Any]]) -> AbstractContextManage
         return call
 
     return _registered({name: guarded(kernel) for name, kernel in kernels.items()})
-
-
-def around_recurrent_cells(around: Callable[..., Any]) -> ExitStack:
-    stack = ExitStack()
-    for around_cell in _around_cells:
-        stack.enter_context(around_cell(around))
-    return stack

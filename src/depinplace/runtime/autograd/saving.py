@@ -30,8 +30,6 @@ _around_checkpoint = private.patcher(f"{_CHECKPOINT}_impl" if _TAKES_DICT else _
 _FIRST_FORWARD = private.fetch("utils.checkpoint._checkpoint_hook").__name__
 _RECOMPUTATION = private.fetch("utils.checkpoint._recomputation_hook").__name__
 
-Normalisation = private.fetch("nn.modules.batchnorm._NormBase")
-
 
 def around_hook_stack(push: Around, pop: Around, disable: Around, enable: Around) -> ExitStack:
     stack = ExitStack()

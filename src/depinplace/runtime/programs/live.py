@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 from depinplace.protocol.run import Outcome
 from depinplace.protocol.tracing import TracePlan
-from depinplace.runtime.autograd import events, kernels
+from depinplace.runtime.autograd import events
 from depinplace.runtime.autograd.events import Pass
 from depinplace.runtime.python.sites import Sites
 from depinplace.runtime.tracing.assembly import Tracing
-
-
-def kept_ready() -> AbstractContextManager[None]:
-    """Spares many short traces the registration of the kernels."""
-    return kernels.installed
 
 
 @contextmanager

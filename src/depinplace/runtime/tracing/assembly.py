@@ -64,10 +64,9 @@ class Tracing:
             if plan.thorough:
                 refusals.views = ViewBridges(tracer, plan.bridge_expands)
                 enter(refusals.views.installed())
+                enter(kernels.for_reshaping())
             else:
                 enter(self._shortcuts.installed())
-            if plan.thorough or not self._for_repair:
-                enter(kernels.installed_for_reshaping)
             if plan.bridge_inference:
                 refusals.inference = InferenceBridges(tracer, refusals.report_write, refusals.report)
                 enter(refusals.inference.installed())
@@ -85,7 +84,7 @@ class Tracing:
         self._outcome.trace.suspects = self._written_lines.suspects()
 
     def _expect_torchscript(self) -> None:
-        self._shortcuts.cells.close()
+        self._shortcuts.layers.close()
         self._tracer.current_path = self._path_with_script_frames
 
     def _path_with_script_frames(self) -> CallPath:

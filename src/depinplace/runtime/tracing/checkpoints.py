@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
-from depinplace.runtime.autograd import modes, saving
+from depinplace.runtime.autograd import modes, modules
 from depinplace.runtime.autograd.tensors import is_tensor, tensors_in
 from depinplace.runtime.python.patches import replaced
 from depinplace.runtime.tracing.saved import Saved, Writer, same_values
@@ -24,7 +24,7 @@ def captured(function: Any, depth: int = 3) -> Iterator[torch.Tensor]:
     if isinstance(function, torch.nn.Module):
         # In training, a normalisation writes its statistics and does not read them.
         for module in function.modules():
-            if isinstance(module, saving.Normalisation) and module.training:
+            if isinstance(module, modules.Normalisation) and module.training:
                 continue
             yield from filter(is_tensor, vars(module).values())
             yield from module.buffers(recurse=False)

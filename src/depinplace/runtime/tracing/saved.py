@@ -124,6 +124,19 @@ class Storages:
     def take_uncopied(self, key: int) -> list[Saved]:
         return _alive(self.uncopied.pop(key, []))
 
+    def holds(self, key: int) -> bool:
+        """Whether a graph that is alive has saved a tensor on the storage."""
+        if key in self.uncopied:
+            if self.uncopied_on(key):
+                return True
+            self.uncopied.pop(key, None)
+        return key in self.logs and self.log_on(key) is not None
+
+    def mark_unused(self, key: int) -> None:
+        for reference in self.uncopied.get(key, ()):
+            if saved := reference():
+                saved.unused = True
+
     def log_on(self, key: int) -> WriteLog | None:
         reference = self.logs.get(key)
         return None if reference is None else reference()

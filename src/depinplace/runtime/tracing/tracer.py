@@ -40,6 +40,7 @@ from depinplace.runtime.tracing.writers import Writers
 # Looking up the names of a saved tensor is slow, so each call path does it for its first few tensors.
 _INSPECTIONS = 16
 _FEWEST_SAVES_BETWEEN_SWEEPS = 8192
+UNPINNED: tuple[int, int | None, CallPath] = 0, None, CallPath(())
 
 
 @dataclass
@@ -89,7 +90,7 @@ class Tracer:
         self.tick = 0
         self.use = Use()  # the backward pass that is running, or the last one
         self.gradients_were_written = False  # by a custom backward, so later passes are measured
-        self.pinned: tuple[int, int | None, CallPath] | None = None  # thread, node (None: any), its path
+        self.pinned = UNPINNED  # a thread, the number of its next node (None: any), and that node's path
         self._inspections = _INSPECTIONS if inspect_names else 0
         self._writing: dict[int, _Writing] = {}  # by storage
         self._resaved: dict[int, weakref.ref[Saved]] = {}
@@ -104,7 +105,11 @@ class Tracer:
         except (RuntimeError, NotImplementedError):
             key, is_fixed = NO_STORAGE, False
         if path is None:
-            path = self._path_of_newest_node()
+            # An operator saves its tensors one after the other, so one walk of the stack serves them all.
+            thread, node, path = self.pinned
+            if thread != get_ident() or (node is not None and node != next_sequence_number()):
+                path = self.current_path()
+                self.pinned = get_ident(), next_sequence_number(), path
         base = base_of(tensor)
         saved.tensor = tensor.detach()
         saved.version = version_of(tensor)
@@ -121,16 +126,6 @@ class Tracer:
         if self._saves_until_sweep < 0:
             self._saves_until_sweep = max(self.storages.forget_dead(), _FEWEST_SAVES_BETWEEN_SWEEPS)
         return saved
-
-    def _path_of_newest_node(self) -> CallPath:
-        """An operator saves its tensors one after the other, so one walk of the stack serves them all."""
-        thread, number = get_ident(), next_sequence_number()
-        pinned = self.pinned
-        if pinned is not None and pinned[0] == thread and pinned[1] in (number, None):
-            return pinned[2]
-        path = self.current_path()
-        self.pinned = thread, number, path
-        return path
 
     def _pack_with_care(self, saved: Saved, tensor: torch.Tensor, has_fixed_storage: bool) -> None:
         if not self._inherit_origin(saved) and saved.path.inspections < self._inspections:
