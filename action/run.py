@@ -25,6 +25,11 @@ from depinplace.report.public import Report
 _UNSAFE_FLAGS = {"": [], "true": ["--unsafe-fixes"], "false": ["--no-unsafe-fixes"]}
 # The program runs several times, and would write to these each time.
 _RUNNER_FILES = ("GITHUB_ENV", "GITHUB_OUTPUT", "GITHUB_PATH", "GITHUB_STATE", "GITHUB_STEP_SUMMARY")
+# As `python -m depinplace`, but the project's own `rich.py` or `typer.py` cannot be imported by mistake.
+_MAIN = (
+    "import runpy, sys; sys.path[:] = filter(None, sys.path); "
+    "runpy.run_module('depinplace', run_name='__main__')"
+)
 
 
 class CannotRun(Exception):
@@ -67,7 +72,7 @@ def _record(kind: Any, value: Any) -> Any:
 
 
 def _depinplace(arguments: list[str]) -> Report:
-    command = [sys.executable, "-P", "-m", "depinplace", *arguments]
+    command = [sys.executable, "-c", _MAIN, *arguments]
     with tempfile.TemporaryFile() as output:
         with subprocess.Popen(command, env=_environment(), stdout=output, stderr=subprocess.PIPE) as process:
             for line in process.stderr or ():

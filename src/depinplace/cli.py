@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import sys
+import traceback
 from enum import Enum
 from typing import Annotated, NoReturn
 
@@ -178,7 +179,8 @@ def _request(context: typer.Context) -> Request:
     if given["steps"] is not None:
         options["steps"] = parse_steps(given["steps"])
     path = given["target"]
-    if path and command and path.endswith(".py") and not given["entry"]:  # `train.py -- --lr 1`
+    is_script = path and path.endswith(".py") and not given["entry"]
+    if is_script and command:  # `train.py -- --lr 1`
         return Request(path=path, arguments=command, **options)
     return Request(path=path, command=command or None, **options)
 
@@ -198,12 +200,22 @@ def _finish(job: pipeline.Job, output_format: Format) -> NoReturn:
             report = pipeline.perform(job, say)
     except KeyboardInterrupt:
         report = Report(error="Interrupted. Nothing was written.")
+    except Exception:  # Python's own exit status would mean that faults remain
+        terminal.log(traceback.format_exc())
+        report = Report(error=_own_failure())
     terminal.explain(report)
     if output_format is Format.text:
         terminal.show_diff(report.diff)
     else:
         terminal.write(_rendered(report, output_format))
     raise typer.Exit(report.exit_code)
+
+
+def _own_failure() -> str:
+    failure = "depinplace itself failed, which is a bug in it. Its traceback is on stderr."
+    if writing.has_written.is_set():
+        return f"{failure} The verified repairs had been written."
+    return f"{failure} Nothing was written."
 
 
 def _rendered(report: Report, output_format: Format) -> str:

@@ -38,18 +38,13 @@ class Extent:
     steps: int = 0
     # What was ordered after the nth pass of a call. Later runs do the same, whatever their clock says.
     stops: dict[tuple[BackwardCall, int], list[Order]] = field(default_factory=dict)
-    loader_cuts: set[int] = field(
-        default_factory=set
-    )  # the requests for a batch that were answered with the end
+    loader_cuts: set[int] = field(default_factory=set)  # the requests for a batch that ended an epoch early
     was_stopped: bool = False  # a cut alone lets the program reach its end
-    in_place_lines: dict[Line, bool] = field(
-        default_factory=dict
-    )  # line -> whether it ran. Updates are among them.
+    # Whether each line ran. Updates are among them.
+    in_place_lines: dict[Line, bool] = field(default_factory=dict)
     units: set[Unit] = field(default_factory=set)  # the user's files and cells that have run
     updates: set[Line] = field(default_factory=set)  # the backward passes and optimizer steps in the source
-    awaited: set[Line] = field(
-        default_factory=set
-    )  # the updates that never ran, and that a longer run may reach
+    awaited: set[Line] = field(default_factory=set)  # the updates that only a longer run may reach
     calls_ahead: set[Line] = field(default_factory=set)  # further calls of training code, after the last stop
 
     @property

@@ -33,6 +33,7 @@ class ListModules:
 @dataclass(frozen=True)
 class Script:
     path: str
+    arguments: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

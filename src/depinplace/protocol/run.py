@@ -23,9 +23,8 @@ class Plan:
     device: str | None = None
     libraries: tuple[str, ...] = ()  # installed packages that count as the user's code
     compiled: bool = False  # let torch.compile compile
-    budget: Budget | None = (
-        None  # for finding a fault. With neither this nor `steps`, a program runs to its end.
-    )
+    # For finding a fault. With neither this nor `steps`, a program runs to its end.
+    budget: Budget | None = None
 
     trace: TracePlan | None = None
     record: bool = False  # keep this run's values as the reference
@@ -34,9 +33,7 @@ class Plan:
     folder: str = ""
     sandbox: Sandbox = Sandbox.NONE
     owner: int | None = None  # the tool's process id, where no server ends the run when the tool dies
-    preloaded: tuple[
-        str, ...
-    ] = ()  # libraries that may have been imported before the program set its variables
+    preloaded: tuple[str, ...] = ()  # libraries that may be imported before the program's first line
 
     @property
     def cuts_loops(self) -> bool:
@@ -59,6 +56,7 @@ class Process:
     files: set[str] = field(default_factory=set)  # the user's files that were loaded
     ran_tests: bool = False
     used_compile: bool = False
+    is_before_torch: bool = False  # a fork whose program has yet to import the torch that it came with
     early_variables: dict[str, str] = field(default_factory=dict)  # set before `import torch`
 
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
 from depinplace.findings import Results
 from depinplace.report import github, text, wording
+
+_QUIET_SECONDS = 15
 
 
 @contextmanager
@@ -19,13 +22,26 @@ def progress(verbose: bool, spinner: bool = True) -> Iterator[Callable[[str], No
         yield lambda message: log(f"{message}\n")
         return
     if not spinner or not sys.stderr.isatty():
-        yield lambda message: None
+        yield _now_and_then()
         return
     from rich.console import Console
     from rich.text import Text
 
     with Console(stderr=True).status("Starting") as status:
         yield lambda message: status.update(Text(wording.printable(message)))
+
+
+def _now_and_then() -> Callable[[str], None]:
+    """For a log, where quick work leaves no line of progress, and long work a few."""
+    last_shown = time.monotonic()
+
+    def say(message: str) -> None:
+        nonlocal last_shown
+        if time.monotonic() - last_shown >= _QUIET_SECONDS:
+            log(f"{wording.printable(message)}\n")
+            last_shown = time.monotonic()
+
+    return say
 
 
 def _in_colour(rows: Iterable[text.Row], stream: TextIO) -> None:

@@ -56,8 +56,9 @@ def _preload_or_start_again(imports: Sequence[str], environment: dict[str, str])
     sys.stdout.flush()
     os.dup2(answers, 1)
     os.close(answers)
-    if len(imports) > 1 and _has_touched_gpu():
-        os.execve(sys.executable, [sys.executable, sys.argv[0], "serve", imports[0]], environment)
+    if _has_touched_gpu():
+        fewer = imports[:1] if len(imports) > 1 else []  # torch alone, and then not even that
+        os.execve(sys.executable, [sys.executable, sys.argv[0], "serve", *fewer], environment)
 
 
 def _preload(imports: Sequence[str]) -> None:

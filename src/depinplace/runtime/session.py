@@ -53,12 +53,15 @@ class Session(Participant):
     def watch_variables(self) -> None:
         """In a fork that has imported torch before the program could set them."""
 
-        def start_again(changed: dict[str, str]) -> None:
-            self.outcome.process.early_variables = changed
-            self.leave(0)
+        def on_import(changed: dict[str, str]) -> None:
+            self.outcome.process.is_before_torch = False
+            if changed:  # the tool starts the run again
+                self.outcome.process.early_variables = changed
+                self.leave(0)
 
         if self.plan.preloaded:
-            variables.before_first_import(self.plan.preloaded, start_again)
+            self.outcome.process.is_before_torch = True
+            variables.before_first_import(self.plan.preloaded, on_import)
 
     def _set_up_files(self) -> None:
         sandbox = self.plan.sandbox

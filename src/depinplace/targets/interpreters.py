@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import shutil
 import sys
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 
 from depinplace.protocol.errors import CannotCheck
@@ -20,7 +20,7 @@ def choose(given: str | None, folder: str) -> str:
     """Links are not followed: a virtual environment's python is a link to one outside it."""
     if given:
         return _named(given, folder)
-    if importlib.util.find_spec("torch"):
+    if find_spec("torch"):
         return sys.executable
     # The tool's own environment has no torch, and uvx puts just that one first on the PATH.
     for python in _likely_pythons(folder):

@@ -81,16 +81,15 @@ def entry_of(request: Request, name: str) -> Entry:
 
 def resolve(request: Request, folder: str, documents: Documents) -> Target:
     _check_options(request)
-    plan = _with_length(
-        Plan(Script(request.path or ""), (), request.seed or 0, device=request.device), request
-    )
+    script = Script(request.path or "", request.arguments or ())
+    plan = _with_length(Plan(script, (), request.seed or 0, device=request.device), request)
     python = interpreters.choose(request.python, folder)
     target = _with_root(Target(name_of(request, folder), plan, folder, request, python=python), Path(folder))
     if request.command:
         return _command(target, request.command)
     target = _file(target, documents)
-    if request.arguments:
-        return _command(target, (python, request.path or "", *request.arguments))
+    if request.arguments:  # they are for the script, so its modules are not tried one by one
+        return replace(target, defines_classes=False)
     return target
 
 
@@ -118,7 +117,7 @@ def _check_options(request: Request) -> None:
     if isinstance(request.steps, str) and request.steps != "all":
         raise CannotCheck(f"--steps takes a number or 'all', not {request.steps!r}.")
     for limit in (request.steps, request.timeout):
-        if isinstance(limit, int | float) and limit <= 0:
+        if isinstance(limit, int | float) and not limit > 0:
             raise CannotCheck("--steps and --timeout must be positive.")
 
 

@@ -19,7 +19,8 @@ _READ_LATER = {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "MASTER_ADDR", "MAST
 _READ_LATER |= {"PIP_DRY_RUN", "CONDA_DRY_RUN"}
 
 
-def before_first_import(preloaded: Collection[str], on_change: Callable[[dict[str, str]], None]) -> None:
+def before_first_import(preloaded: Collection[str], callback: Callable[[dict[str, str]], None]) -> None:
+    """The callback gets the variables that have changed."""
     at_start = dict(os.environ)
     original = builtins.__import__
 
@@ -28,8 +29,7 @@ def before_first_import(preloaded: Collection[str], on_change: Callable[[dict[st
             importer = sys._getframe(1).f_globals.get("__name__") or ""
             if importer.partition(".")[0] not in (*preloaded, "depinplace"):
                 builtins.__import__ = original
-                if changed := _changed_since(at_start):
-                    on_change(changed)
+                callback(_changed_since(at_start))
         return original(name, *args, **kwargs)
 
     builtins.__import__ = watching_import

@@ -27,6 +27,8 @@ _OWN_FILES = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 def main() -> NoReturn:
     plan: Plan = run_folder.load(Path(os.environ[run_folder.PLAN_VARIABLE]))
     sys.argv = [getattr(plan.program, "path", "")]
+    if isinstance(plan.program, Script):
+        sys.argv += plan.program.arguments
     session = Session(plan)
     session.start()
     status = 0
