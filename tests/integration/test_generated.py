@@ -1,80 +1,91 @@
-"""Generated programs, held against plain PyTorch and against cloning on pack."""
+"""Generated programs, held against plain PyTorch and against cloning on pack.
 
-import os
+The long run is `python tests/support/promise.py 0 10000`.
+"""
+
+import dataclasses
+import functools
+import re
 
 import pytest
-import torch
 
 import depinplace
+import oracle
+import promise
 from depinplace.runtime.programs import live
 from generator import generate
-from oracle import assert_same_program, observe
+
+cached = functools.cache(generate)
 
 
-def raises_on_plain_pytorch(source):
-    try:
-        observe(source)
-    except RuntimeError as error:
-        assert "modified by an inplace operation" in str(error)
-        return True
-    return False
-
-
-def test_a_fault_is_traced_exactly_when_pytorch_raises_and_the_reference_is_right():
+def test_a_fault_is_traced_exactly_when_pytorch_has_one_and_the_reference_is_right():
     faulty = 0
     with live.kept_ready():
-        for seed in range(300):
-            source = generate(seed)
+        for seed in range(150):
+            program = cached(seed)
             with depinplace.trace() as report:
-                reference = observe(source)
-            assert bool(report.findings) == raises_on_plain_pytorch(source), source
-            torch.testing.assert_close(reference, observe(source, as_written=True), msg=source)
+                reference = oracle.observe(program.files)
+            assert bool(report.findings) == promise.is_faulty(program), program
+            assert not oracle.difference(reference, oracle.observe(program.files, as_written=True)), program
             faulty += bool(report.findings)
-    assert 60 < faulty < 240
+    assert 75 < faulty < 140
 
 
-def assert_same_on_the_other_path(repaired, source, context):
-    """No run verified this path, so only the rules stand guard. It may have faults of its own."""
-    repaired, source = (
-        text.replace("OTHER_PATH = False", "OTHER_PATH = True") for text in (repaired, source)
-    )
-    try:
-        expected = observe(source, as_written=True)
-    except RuntimeError as error:
-        assert "single memory location" in str(error)  # `a += a.t()`
-        return
-    torch.testing.assert_close(
-        observe(repaired, as_written=True), expected, rtol=1e-4, atol=1e-6, msg=context
-    )
+@pytest.mark.parametrize("seed", range(60))
+def test_what_is_written_is_the_same_program_on_every_path(seed, tmp_path, servers):
+    program = cached(seed)
+    report, verdict = promise.fix(program, tmp_path, servers)
+    assert verdict.word in promise.GOOD, f"{verdict}\n{program}\n{report}\n{report.diff}"
 
 
-def fix_generated(project, seed):
-    """Whatever is written has to be the same program. Returns what became of it."""
-    source = generate(seed, whole=True)
-    project.write("train.py", source, header="")
-    report = project.fix("train.py")
-    context = f"seed {seed}\n{source}\n{report}\n{report.diff}"
-    assert bool(report.findings) == raises_on_plain_pytorch(source), context
-    assert report.exit_code != 2, context
-    if report.exit_code == 1:
-        result, original = (observe(text, as_written=True) for text in (project.read("train.py"), source))
-        torch.testing.assert_close(result, original, rtol=1e-4, atol=1e-6, msg=context)
-        return "no gradient" if "proves nothing" in str(report) else "declined"
-    assert_same_program(project.read("train.py"), source)
-    assert_same_on_the_other_path(project.read("train.py"), source, context)
-    return "wrapped" if "saved_tensors_hooks" in report.diff else "repaired" if report.findings else "healthy"
+OUT_OF_PLACE = (r"(?m)^( +)(\w+) ([-+*/])= (.*)", r"\1\2 = \2 \3 (\4)")
+FLAG_OFF = (r"(inplace=|ReLU\()True", r"\1False")
+CLONED_OPERAND = (r"self\.(weight|scale)(\)?)\n( +)(if|self\.scale)", r"self.\1.clone()\2\n\3\4")
+LIMITED = (r"g_loss\.backward\(\)", "g_loss.backward(inputs=list(G.parameters()))")
+STEP_MOVED_DOWN = (r"(?s)( +\S*opt_d\.step\(\)\n)(.*g_loss\.backward\(\)\n)", r"\2\1")
+STEP_MOVED_AND_LIMITED = (STEP_MOVED_DOWN, LIMITED)
 
 
-@pytest.mark.parametrize("seed", [*range(16), 982])
-def test_fix(project, seed):
-    assert fix_generated(project, seed) != "declined"
+def rewritten(files, substitutions):
+    for pattern, replacement in substitutions:
+        files = {name: re.sub(pattern, replacement, text) for name, text in files.items()}
+    return files
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("start", range(0, int(os.environ.get("PROGRAMS", 5000)), 100))
-def test_fix_at_length(project, start):
-    results = {seed: fix_generated(project, seed) for seed in range(start, start + 100)}
-    for word in sorted(set(results.values())):
-        seeds = [seed for seed, result in results.items() if result == word]
-        print(f"{word}: {len(seeds)}", seeds if word in ("declined", "wrapped") else "")
-    assert list(results.values()).count("declined") <= 2
+@pytest.mark.parametrize(
+    ("substitutions", "path"),
+    [
+        ([OUT_OF_PLACE], "bfloat16"),
+        ([OUT_OF_PLACE], "evaluate"),
+        ([OUT_OF_PLACE], "flagged"),
+        ([OUT_OF_PLACE], "hooked"),
+        ([OUT_OF_PLACE], "relies_on_helper"),
+        ([OUT_OF_PLACE], "overrides_method"),
+        ([OUT_OF_PLACE], "streaming"),
+        ([FLAG_OFF], "calls_as_statement"),
+        ([CLONED_OPERAND], "plain_model"),
+        (STEP_MOVED_AND_LIMITED, "--joint"),
+        (STEP_MOVED_AND_LIMITED, "--finetune"),
+        (STEP_MOVED_AND_LIMITED, "--prune"),
+        (STEP_MOVED_AND_LIMITED, "more steps"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "edit",
+)
+def test_the_oracle_catches_a_careless_edit_that_passes_on_the_path_that_ran(substitutions, path):
+    for seed in range(1000):
+        program = cached(seed)
+        only_this = [other for other in program.other_paths if other.name == path]
+        edited = rewritten(program.files, substitutions)
+        if only_this and edited != program.files:
+            program = dataclasses.replace(program, other_paths=only_this)
+            if f"on the path '{path}'" in promise.change_of_meaning(program, edited, is_complete=False):
+                return
+    pytest.fail(f"No program goes wrong on the path {path!r}.")
+
+
+def test_the_oracle_accepts_an_edit_that_changes_nothing_and_rejects_a_fault_that_stays():
+    for seed in range(20):
+        program = cached(seed)
+        edited = rewritten(program.files, [(r"\.tanh\(\)", ".tanh().clone()")])
+        assert not promise.change_of_meaning(program, edited, is_complete=False)
+        assert bool(promise.change_of_meaning(program, program.files)) == promise.is_faulty(program)

@@ -5,9 +5,11 @@ A program is the text of one script, or a dict from file names to texts whose sc
 """
 
 import contextlib
+import functools
 import importlib.util
 import io
 import sys
+import warnings
 from unittest import mock
 
 import torch
@@ -36,27 +38,32 @@ class _Importer:
 
     def exec_module(self, module):
         name = f"{module.__name__}.py"
-        exec(compile(self._files[name], f"<{name}>", "exec"), vars(module))
+        exec(_compiled(self._files[name], f"<{name}>"), vars(module))
 
 
-def execute(program, args=(), as_written=False):
+@functools.lru_cache(64)
+def _compiled(text, name):
+    return compile(text, name, "exec")
+
+
+def execute(program, args=(), as_written=False, script=SCRIPT):
     """Runs the program with a fixed seed, and returns the variables of its script."""
     files = {SCRIPT: program} if isinstance(program, str) else program
     namespace = {"__name__": "__main__"}
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(sys, "argv", [SCRIPT, *args]))
+        stack.enter_context(mock.patch.object(sys, "argv", [script, *args]))
         stack.enter_context(mock.patch.object(sys, "meta_path", [_Importer(files), *sys.meta_path]))
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         if as_written:
             stack.enter_context(cloning_on_pack())
         for name in files:
             stack.callback(sys.modules.pop, name.removesuffix(".py"), None)
-        exec(compile(files[SCRIPT], "<program>", "exec"), namespace)
+        exec(_compiled(files[script], "<program>"), namespace)
     return namespace
 
 
-def observe(program, as_written=False, args=()):
+def observe(program, as_written=False, args=(), script=SCRIPT):
     """Each parameter's gradients at each step, the final state of modules and of `w`, and `result`."""
     steps = {}
 
@@ -67,7 +74,7 @@ def observe(program, as_written=False, args=()):
                 steps.setdefault(id(parameter), []).append(gradient)
 
     with register_optimizer_step_pre_hook(record):
-        namespace = execute(program, args, as_written)
+        namespace = execute(program, args, as_written, script)
     seen = {"result": namespace.get("result")}
     for name, value in namespace.items():
         if isinstance(value, torch.nn.Module):
@@ -78,6 +85,45 @@ def observe(program, as_written=False, args=()):
         seen["w"] = namespace["w"].detach()
         seen["w.grad"] = namespace["w"].grad
     return seen
+
+
+def attempt(program, as_written=False, args=(), script=SCRIPT):
+    """What `observe` sees, or None if the program raises."""
+    with warnings.catch_warnings(), contextlib.suppress(Exception):
+        warnings.simplefilter("ignore")
+        return observe(program, as_written, args, script)
+    return None
+
+
+def difference(actual, expected, tolerance=1e-4, name=""):
+    """Words for the first difference, or "". The tolerance is relative to a tensor's largest element."""
+    if isinstance(expected, float):
+        actual, expected = torch.tensor(actual), torch.tensor(expected)
+    if type(actual) is not type(expected):
+        return f"{name} is a {type(actual).__name__}, and was a {type(expected).__name__}"
+    if isinstance(expected, torch.Tensor):
+        return _tensor_difference(actual.detach(), expected.detach(), tolerance, name)
+    if isinstance(expected, list | tuple):
+        actual, expected = dict(enumerate(actual)), dict(enumerate(expected))
+    if not isinstance(expected, dict):
+        return "" if actual == expected else f"{name} is {actual}, and was {expected}"
+    if actual.keys() != expected.keys():
+        return f"{name} holds {list(actual)}, and held {list(expected)}"
+    for key in expected:
+        if found := difference(actual[key], expected[key], tolerance, f"{name}[{key}]" if name else key):
+            return found
+    return ""
+
+
+def _tensor_difference(actual, expected, tolerance, name):
+    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+        return f"{name} is {actual.dtype}{list(actual.shape)}, and was {expected.dtype}{list(expected.shape)}"
+    actual, expected = actual.double(), expected.double()
+    # A gradient whose terms cancel is rounding noise, so the scale has a floor.
+    scale = max(expected.nan_to_num().abs().max().item(), 0.05)
+    if torch.allclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=True):
+        return ""
+    return f"{name} differs by {(actual - expected).abs().max() / scale:.1e} of its size"
 
 
 def assert_close(actual, expected):
