@@ -42,6 +42,25 @@ def test_a_failure_after_a_cut_is_not_blamed_on_the_program(programs):
     assert "may be the cause: AssertionError" in str(report)
 
 
+def test_a_loop_that_is_no_statement_is_stopped_too(programs):
+    assert_repaired(programs, programs.fix("comprehension.py"))
+
+
+def test_a_program_that_a_cut_breaks_is_run_with_whole_loops(programs):
+    report = programs.check("needs_whole_episodes.py")
+    assert (report.exit_code, report.runs) == (0, 2) and "with whole loops" in str(report)
+    assert report.targets[0].backwards > 150
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_stage_that_needs_the_end_of_a_stopped_one_is_unchecked_and_blocks_no_repair(programs):
+    healthy = programs.check("two_stages.py")
+    assert healthy.exit_code == 2 and "by itself" not in str(healthy)
+    assert "--steps all" in healthy.targets[0].error
+    faulty = programs.fix("two_stages.py", arguments=("--unfrozen",))
+    assert (faulty.exit_code, faulty.written) == (2, ("net.py",)), str(faulty)
+
+
 def test_a_healthy_run_is_clean_in_its_first_steps_and_ends_with_its_training(programs):
     report = programs.check("healthy.py")
     assert (report.exit_code, report.notes) == (0, ()), str(report)

@@ -3,13 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from depinplace.diagnosis.subject import Subject
 from depinplace.report.wording import CUT_SHORT, listed
 from depinplace.sources.documents import display
 from depinplace.targets.result import Run
 from depinplace.targets.runs import Runner
+from depinplace.targets.target import Target
 from depinplace_codemods.facts.places import Line
+
+
+def again_without_cuts(runner: Runner, target: Target, run: Run) -> Run:
+    """A program that a cut breaks in the middle of its training gets half as long again, undisturbed."""
+    budget = run.plan.budget
+    broke = any(outcome.extent.failed_in_cut_loop for outcome in run.outcomes)
+    if not (budget and broke and run.failed_after_cut) or run.faults:
+        return run
+    runner.notes[
+        f"{target.name} failed after one of its loops was cut short ({run.last_error}), so it was run again "
+        "with whole loops. Later epochs may not have been reached."
+    ] = None
+    return runner.run(target, replace(run.plan, survives_cuts=False, budget=budget.halved()))
 
 
 def note_unchecked(runner: Runner, subject: Subject) -> None:
@@ -28,6 +43,8 @@ def note_unchecked(runner: Runner, subject: Subject) -> None:
         parts.append(f"the training at {_places(training)}")
     if suspects and not subject.faults:
         parts.append(f"a backward pass that may need what is overwritten at {_places(suspects)}")
+    if run.failed_after_cut and run.has_stopped_a_process:
+        parts.append("the rest of the program, which fails without the end of the training")
     if not parts:
         return
     sentence = f"{CUT_SHORT} before {' and '.join(parts)}. --steps all runs it to its end"

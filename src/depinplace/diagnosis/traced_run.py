@@ -16,7 +16,8 @@ from depinplace_codemods.facts.faults import Backward, Fault, Frame, Kind
 
 def trace(runner: Runner, target: Target, record: bool) -> Subject:
     def run_with(plan: TracePlan) -> Run:
-        return runner.run(target, replace(target.plan, trace=plan, record=record))
+        run = runner.run(target, replace(target.plan, trace=plan, record=record))
+        return extent.again_without_cuts(runner, target, run)
 
     run, faults = bridging.bridged_run(run_with)
     subject = Subject(target, run, faults=tuple(faults))

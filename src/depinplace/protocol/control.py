@@ -15,6 +15,9 @@ class Budget(NamedTuple):
     seconds: float
     passes: int  # backward passes
 
+    def halved(self) -> Budget:
+        return Budget(self.seconds / 2, self.passes // 2)
+
 
 class BackwardCall(NamedTuple):
     test: str  # the current test of pytest
@@ -40,6 +43,7 @@ class Extent:
     stops: dict[tuple[BackwardCall, int], list[Order]] = field(default_factory=dict)
     loader_cuts: set[int] = field(default_factory=set)  # the requests for a batch that ended an epoch early
     was_stopped: bool = False  # a cut alone lets the program reach its end
+    failed_in_cut_loop: bool = False  # an exception ended the training that a cut had shortened
     # Whether each line ran. Updates are among them.
     in_place_lines: dict[Line, bool] = field(default_factory=dict)
     units: set[Unit] = field(default_factory=set)  # the user's files and cells that have run

@@ -25,6 +25,7 @@ class Plan:
     compiled: bool = False  # let torch.compile compile
     # For finding a fault. With neither this nor `steps`, a program runs to its end.
     budget: Budget | None = None
+    survives_cuts: bool = True  # until the program has failed after one
 
     trace: TracePlan | None = None
     record: bool = False  # keep this run's values as the reference
@@ -38,7 +39,7 @@ class Plan:
     @property
     def cuts_loops(self) -> bool:
         """On the real files, a program that was cut would go on to save a model that has hardly been trained."""
-        if self.steps or not self.budget or self.sandbox is Sandbox.NONE:
+        if self.steps or not self.budget or not self.survives_cuts or self.sandbox is Sandbox.NONE:
             return False
         return isinstance(self.program, Script | Notebook | Command)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from depinplace.protocol.programs import Command
+from depinplace.protocol.programs import Command, Script
 from depinplace.protocol.run import Outcome, Plan
 from depinplace.targets import sandboxes
 from depinplace_codemods.facts.faults import Fault
@@ -46,10 +46,18 @@ class Run:
         """The last line of the output that names an exception."""
         return ["", *_ERROR_LINE.findall(self.output)][-1][:300]
 
+    @property
+    def has_stopped_a_process(self) -> bool:
+        """Of a test or a notebook's cell, only that one is stopped."""
+        if not isinstance(self.plan.program, Command | Script):
+            return False
+        return any(outcome.extent.was_stopped and not outcome.process.ran_tests for outcome in self.outcomes)
+
     def may_have_failed_by_a_cut(self) -> bool:
         """A program may count on its loops running in full. An in-place error is never the cut's doing."""
-        was_cut = any(outcome.extent.was_cut for outcome in self.outcomes)
-        return was_cut and (self.status or 0) > 0 and not re.search("in-?place", self.last_error)
+        if self.status is None or self.status <= 0 or re.search("in-?place", self.last_error):
+            return False
+        return self.has_stopped_a_process or any(outcome.extent.was_cut for outcome in self.outcomes)
 
     @property
     def failure(self) -> str:
@@ -89,6 +97,11 @@ class Run:
             )
         if blame := sandboxes.blame(self.plan.sandbox, self.output):
             return f"The program failed with exit status {self.status}. {blame}"
+        if any(outcome.extent.was_stopped for outcome in self.outcomes):
+            return (
+                f"The program failed with exit status {self.status}, after depinplace had stopped a training "
+                "loop. If that is the cause, --steps all runs it to its end."
+            )
         return f"The program failed by itself, with exit status {self.status}."
 
 

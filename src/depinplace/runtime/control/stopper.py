@@ -35,6 +35,7 @@ from depinplace.runtime.python.sites import enclosing_statements
 
 _PUBLISH_SECONDS = 1.0  # for the progress line, and for Ctrl-C
 _IDLE_BATCHES, _IDLE_SECONDS = 3, 1.0  # what a validation loop gets once training is being cut
+_PASSES_TO_END_ITERATION = 16
 _OVERRUN = 4000  # passes after which a replay is stopped, if an edit has removed the call to stop at
 
 
@@ -54,7 +55,7 @@ class Stopper:
         self._loop_names: dict[BackwardCall, list[Hashable]] = {}
         self._reference: Extent | None = None
         self._agreement: ranks.Agreement | None = None
-        self._is_stopping = isinstance(self._plan.program, Entry | Guess)  # these end by themselves
+        self._stop_at_latest: tuple[BackwardCall, int] | None = None  # a pass, once a stop is ordered
         self._has_cut = False
         self._published = time.monotonic()
 
@@ -96,7 +97,10 @@ class Stopper:
             self._lookout.note_update()
         yield
         self._batches.note_training()
-        if self._is_stopping:
+        if isinstance(self._plan.program, Entry | Guess):  # these end by themselves
+            return
+        if self._stop_at_latest:
+            self._end_if_overdue(call)
             return
         if self._plan.replay:
             orders = self._follow(call)
@@ -105,7 +109,7 @@ class Stopper:
             self._publish_now_and_then()
         if orders:
             self._extent.stops[call, self._iterations.passes[call]] = orders
-            self._carry_out(orders, this.frame)
+            self._carry_out(orders, call, this.frame)
 
     def _publish_now_and_then(self) -> None:
         if time.monotonic() - self._published > _PUBLISH_SECONDS:
@@ -180,7 +184,7 @@ class Stopper:
             return self._batches
         return None
 
-    def _carry_out(self, orders: Sequence[Order], frame: FrameType) -> None:
+    def _carry_out(self, orders: Sequence[Order], call: BackwardCall, frame: FrameType) -> None:
         loops = self._loops.around(frame)
         if not loops:
             self._end()
@@ -188,7 +192,8 @@ class Stopper:
         for action, wanted in orders:
             index = min(wanted, len(loops) - 1)
             if action is Action.STOP:
-                self._is_stopping = True
+                grace = _PASSES_TO_END_ITERATION * self._iterations.agents(call)
+                self._stop_at_latest = call, self._iterations.passes[call] + grace
                 line_events.on_leaving(loops[index].frame, loops[index].body_lines, self._end)
             elif action is Action.STOP_AFTER_LOOP:
                 self._stop_after(loops[index])
@@ -210,10 +215,17 @@ class Stopper:
 
     def _end(self, by_exception: bool = False) -> None:
         """An exception is left to run its course."""
-        self._is_stopping = False
-        if not by_exception:
+        self._stop_at_latest = None
+        if by_exception:
+            self._extent.failed_in_cut_loop = self._has_cut
+        else:
             self._extent.was_stopped = True
             self._stop()
+
+    def _end_if_overdue(self, call: BackwardCall) -> None:
+        """The iteration may hold a loop that is no statement, such as a comprehension."""
+        if self._stop_at_latest == (call, self._iterations.passes[call]):
+            self._end()
 
     def _ends_idle_epoch(self, request: int, batches: int, seconds: float) -> bool:
         if not self._has_cut:
