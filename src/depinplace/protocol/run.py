@@ -21,6 +21,7 @@ class Plan:
     seed: int = 0
     steps: int | None = None
     device: str | None = None
+    missing_gpu: str = ""  # the type of GPU that the program asks for, and is told that it has
     libraries: tuple[str, ...] = ()  # installed packages that count as the user's code
     compiled: bool = False  # let torch.compile compile
     # For finding a fault. With neither this nor `steps`, a program runs to its end.
@@ -35,6 +36,11 @@ class Plan:
     sandbox: Sandbox = Sandbox.NONE
     owner: int | None = None  # the tool's process id, where no server ends the run when the tool dies
     preloaded: tuple[str, ...] = ()  # libraries that may be imported before the program's first line
+
+    @property
+    def redirects(self) -> bool:
+        """Whether the CPU does what the program asks of a GPU."""
+        return bool(self.missing_gpu) or self.device == "cpu"
 
     @property
     def cuts_loops(self) -> bool:
@@ -54,6 +60,8 @@ class Process:
     finished: bool = False
     error: str = ""  # a CannotCheck
     device: str = ""
+    asked_for: set[str] = field(default_factory=set)  # the types of GPU that it looked for in vain
+    was_refused_cuda: bool = False
     files: set[str] = field(default_factory=set)  # the user's files that were loaded
     ran_tests: bool = False
     used_compile: bool = False

@@ -13,7 +13,8 @@ import torch
 
 from depinplace.runtime.autograd import events, modes
 from depinplace.runtime.autograd.events import Pass
-from depinplace.runtime.control import devices, ranks, seeding
+from depinplace.runtime.control import ranks, seeding
+from depinplace.runtime.control.devices import Devices
 from depinplace.runtime.control.stopper import Stopper
 from depinplace.runtime.participant import Participant
 from depinplace.runtime.python import line_events
@@ -44,7 +45,7 @@ class Observer:
         plan, stack = self._plan, ExitStack()
         enter = stack.enter_context
         enter(seeding.seeded(plan))
-        enter(devices.configured(plan, self._outcome))
+        enter(Devices(plan, self._outcome, self._process.sites, self._before_gpu_saves).configured())
         enter(wrapped(torch, "compile", self._compile))
         enter(events.on_backward(self._backward))
         if self.tracing and plan.trace:
@@ -53,6 +54,10 @@ class Observer:
             enter(self.recorder.recording())
         enter(self._stopper.counting())
         return stack
+
+    def _before_gpu_saves(self) -> None:
+        if self.tracing:
+            self.tracing.inspect_next_saves()
 
     def _compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """The tracer cannot see into a compiled graph, and compiled dropout draws other random numbers."""

@@ -14,10 +14,12 @@ from depinplace.protocol.run import Plan
 _PACKAGE = Path(__file__).resolve().parent.parent
 _BOOT = _PACKAGE / "runtime" / "boot"
 BOOT_SCRIPT = str(_BOOT / "depinplace_boot.py")
-# Equal hashes and cuBLAS workspaces make runs repeat. The rest keeps them off the screen and the network.
+# Equal hashes and cuBLAS workspaces make runs repeat, and TF32 would turn a difference in the last bit into
+# one of 1e-3. The rest keeps runs off the screen and the network.
 _DEFAULTS = {
     "PYTHONHASHSEED": "0",
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    "NVIDIA_TF32_OVERRIDE": "0",
     "MPLBACKEND": "agg",
     "WANDB_MODE": "disabled",
 }

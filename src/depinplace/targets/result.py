@@ -95,6 +95,11 @@ class Run:
                 f"The program imports {missing[1]}, which is not installed {where}. "
                 "Activate the project's environment, or name it with --python."
             )
+        if self.plan.missing_gpu:
+            return (
+                f"The program failed with exit status {self.status}, while the CPU stood in for a GPU. If that is "
+                "the cause, check it on a GPU, or try --device cpu, with which it finds none. See docs/gpu.md."
+            )
         if blame := sandboxes.blame(self.plan.sandbox, self.output):
             return f"The program failed with exit status {self.status}. {blame}"
         if any(outcome.extent.was_stopped for outcome in self.outcomes):

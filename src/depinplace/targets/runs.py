@@ -18,6 +18,7 @@ from depinplace.protocol.programs import Guess, ListModules
 from depinplace.protocol.run import Outcome, Plan
 from depinplace.sources import writing
 from depinplace.targets import rescue, scratch
+from depinplace.targets.missing_gpu import MissingGpus
 from depinplace.targets.processes import Running
 from depinplace.targets.result import Run
 from depinplace.targets.servers import Servers
@@ -50,6 +51,7 @@ class Runner:
         self._echo = echo  # gets the program's output as it comes
         self._progress = progress
         self.notes = dict.fromkeys([*writing.recover(), *scratch.clear_abandoned()])
+        self._missing_gpus = MissingGpus(self.notes)
         self._scratch = scratch.Scratch()
         self.began = self._scratch.path.stat().st_mtime_ns
         self._started = 0
@@ -87,14 +89,18 @@ class Runner:
             self.count += 1
         if target.python != sys.executable and not target.request.python:
             self.notes[f"The program ran in {target.python}. --python names another."] = None
-        run = self._attempt(target, plan, edited or {})
-        while self._starter.has_learned_from(run, target):
-            run = self._attempt(target, plan, edited or {})
+        run = self._missing_gpus.run(target, plan, lambda plan: self._started_run(target, plan, edited or {}))
         run = self._excuse_cut(run)
         for outcome in run.outcomes:
             self.notes.update(dict.fromkeys(outcome.notes))
         if run.interrupted:
             self._interrupted_run = target, run
+        return run
+
+    def _started_run(self, target: Target, plan: Plan, edited: Mapping[str, bytes]) -> Run:
+        run = self._attempt(target, plan, edited)
+        while self._starter.has_learned_from(run, target):
+            run = self._attempt(target, plan, edited)
         return run
 
     def _excuse_cut(self, run: Run) -> Run:

@@ -34,6 +34,8 @@ def seeded(plan: Plan) -> ExitStack:
     random.seed(seed)
     torch.default_generator.manual_seed(seed)
     torch.cuda.manual_seed_all(seed)
+    if torch.backends.mps.is_available():
+        torch.mps.manual_seed(seed)
     stack.enter_context(after_import("numpy.random", seed_numpy))
     if hasattr(os, "register_at_fork"):  # `random` reseeds itself from the system in a forked child
         os.register_at_fork(before=lambda: next(fresh), after_in_child=lambda: random.seed(next(fresh)))

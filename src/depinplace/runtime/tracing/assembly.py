@@ -40,6 +40,7 @@ class Tracing:
         self._sites = sites
         self._outcome = outcome
         self._for_repair = for_repair
+        self._inspected_again: set[CallPath] = set()
         self.writers = Writers(sites)
         self.lines = LineWatcher(sites, outcome.extent.in_place_lines)
         self._tracer = Tracer(sites, self.writers, inspect_names=for_repair)
@@ -77,6 +78,13 @@ class Tracing:
                 enter(layers.noting(self._outcome.trace.layers))
                 enter(self.lines.watching())
             yield
+
+    def inspect_next_saves(self) -> None:
+        """For those that follow the hundreds of a recurrent layer, which have used up their path's inspections."""
+        path = self._tracer.current_path()
+        if path not in self._inspected_again:
+            self._inspected_again.add(path)
+            path.inspections = 0
 
     def fill_in(self) -> None:
         """Puts what has been found so far into the outcome."""

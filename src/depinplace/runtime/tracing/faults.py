@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from depinplace.runtime.autograd import graph
+from depinplace.runtime.autograd import gpu_saves, graph
 from depinplace.runtime.python.sites import CallPath
 from depinplace.runtime.tracing.details import Witness, only_its_version_moved
 from depinplace.runtime.tracing.facts.updates import FaultyPass, Overwrite, Updates
@@ -21,7 +21,6 @@ from depinplace.runtime.tracing.tracer import Hit
 from depinplace_codemods.facts.faults import Backward, Fault, Frame, Kind
 
 _OPTIMISED_SCRIPT = "differentiable_graph"
-_GPU_ONLY = "depinplace.gpu_only"  # in the metadata of a node that saves what a GPU's operator would
 
 
 @dataclass(eq=False)
@@ -90,7 +89,7 @@ class Faults:
         saved = hit.saved
         key = writer, saved.path, witness.path
         if key not in self._records:
-            gpu_operator = hit.node.metadata.get(_GPU_ONLY) if hit.node else None
+            gpu_operator = gpu_saves.operator_of(hit.node)
             fault = Fault(
                 Kind.FREED if writer and writer.frees else Kind.OVERWRITTEN,
                 None,
@@ -156,6 +155,8 @@ def _add(record: _Record, hit: Hit) -> None:
     record.follows_step |= hit.follows_step
     if hit.was_freed and not fault.graph_was_freed:
         changes["graph_was_freed"] = True
+    if fault.only_on_gpu and not gpu_saves.operator_of(hit.node):
+        changes.update(only_on_gpu=False, saver=_operation(hit.node))
     if not hit.bridged and fault.bridged:
         changes["bridged"] = False
     if fault.details.is_disjoint and not only_its_version_moved(hit.saved):
