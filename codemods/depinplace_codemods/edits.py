@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from depinplace_codemods.facts.places import Unit
+from depinplace_codemods.facts.places import Site, Unit
+from depinplace_codemods.ranks import Rank
 
 
 class Splice(NamedTuple):
@@ -42,13 +43,24 @@ class Move(NamedTuple):
 Change = Splice | Insert | Move
 
 
+class Obstacle(NamedTuple):
+    """Why an edit may be wrong on a path that the run did not take."""
+
+    reason: str
+    site: Site | None = None
+    is_reader: bool = False  # the site reads what the write wrote
+
+
 @dataclass(frozen=True)
 class Edit:
     """One candidate repair. Edits are equal if they change the same text."""
 
     changes: tuple[Change, ...]
     description: str = field(compare=False)
-    rank: float = field(compare=False)  # the whole part is the rank in docs/repairs.md; lower is better
+    rank: Rank = field(compare=False)
+    holds: str = field(default="", compare=False)  # the argument that carries it beyond the run
+    obstacle: Obstacle | None = field(default=None, compare=False)  # where that argument fails
+    loops: int = field(default=0, compare=False)  # around a copy: one outside a loop is made once
     rule: str = field(default="", compare=False)
     note: str = field(default="", compare=False)
     safe: bool = field(default=True, compare=False)

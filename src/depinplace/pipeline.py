@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing, nullcontext, suppress
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,8 +17,9 @@ from depinplace.findings import Finding, Verification
 from depinplace.protocol.errors import CannotCheck
 from depinplace.protocol.programs import Script
 from depinplace.protocol.run import Plan
+from depinplace.repair.policy import Policy
 from depinplace.repair.verdict import Verifier
-from depinplace.report import terminal
+from depinplace.report import interactive, terminal
 from depinplace.report.public import Report
 from depinplace.sources import diffs, writing
 from depinplace.sources.documents import Documents, display
@@ -31,7 +32,7 @@ from depinplace_codemods.facts.places import Site, Unit
 
 if TYPE_CHECKING:
     from depinplace.repair.repairing import Repairs
-    from depinplace_codemods.source.project import Project
+    from depinplace.repair.stage import RepairStage
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class _Work:
         self._settings = settings.load(os.getcwd())
         self._documents = Documents()
         self._explainer = Explainer(self._text, self._documents.file_line)
-        self._project: Project | None = None
+        self._stage: RepairStage | None = None
 
     def _text(self, unit: Unit) -> str:
         try:
@@ -78,13 +79,6 @@ class _Work:
         except CannotCheck as error:
             self._runner.notes[str(error)] = None
             return ""
-
-    def _units(self, paths: Iterable[str]) -> list[Unit]:
-        units: list[Unit] = []
-        for path in sorted(set(paths)):
-            with suppress(CannotCheck):  # a module that the run made, or a file past a limit
-                units += self._documents[path].units
-        return units
 
     def _diagnose(self) -> list[Subject]:
         subjects = []
@@ -98,56 +92,97 @@ class _Work:
             self._say(f"Tracing {target.name}")
             self._runner.warm_up(target)
             if self._job.repair:
-                self._load_rules()
+                self._repair_stage()
             subjects += entries.diagnose(self._runner, target, self._job.repair or bool(request.reference))
         return subjects
 
-    def _load_rules(self) -> Project:
-        """libcst takes a while to import, so this is first called while torch is starting."""
-        if self._project is None:
-            from depinplace.repair import repairing  # noqa: F401
-            from depinplace_codemods.source.project import Project
+    def _repair_stage(self) -> RepairStage:
+        """libcst takes a while to import, so `fix` first calls this while torch is starting."""
+        if self._stage is None:
+            from depinplace.repair import stage
 
-            self._project = Project(self._text)
-            for document in list(self._documents.values()):
-                for unit in document.units:
-                    self._project[unit]
-        return self._project
+            stage.check_rule_names(self._job.use)
+            self._stage = stage.RepairStage(self._runner, self._documents, self._explainer, self._say)
+        return self._stage
 
     def report(self) -> Report:
         subjects = self._diagnose()
         self._runner.notes.update(dict.fromkeys(training_scripts.suggestions(subjects)))
         verifications = [found for subject in subjects for found in self._compare_with_known_good(subject)]
         groups = explanation.by_line(fault for subject in subjects for fault in subject.faults)
-        shown = [group for group in groups if not self._explainer.is_suppressed(group[0])]
+        reach = Reach(subjects)
+        findings = self._findings(groups, subjects, reach)
         repairs, error = None, ""
-        if self._job.repair and shown and not self._runner.interrupted:
+        if self._job.repair and findings and not self._runner.interrupted:
             try:
-                repairs = self._repair(subjects)
+                repairs = self._repair(subjects, findings)
             except KeyboardInterrupt:
                 error = "Interrupted. Nothing was written."
         contents = repairs.contents if repairs else {}
+        error = error or self._write(contents)
+        diff = self._diff(contents)
+        written = tuple(map(display, sorted(contents)))
+        never_ran = [self._explainer.place(Site(unit, line, line)) for unit, line in reach.never_ran]
+        notes = list(self._runner.notes)
+        if repairs:
+            findings = _with_repairs(findings, repairs, is_written=not error)
+            verifications = repairs.verifications + verifications
+            notes += repairs.notes
+        return Report(
+            findings=tuple(findings.values()),
+            targets=tuple(subject.result for subject in subjects),
+            diff=diff,
+            written=() if error or self._job.dry_run else written,
+            verifications=tuple(verifications),
+            never_ran=tuple(filter(None, never_ran)),
+            harmless=reach.harmless,
+            suppressed=len(groups) - len(findings),
+            runs=self._runner.count,
+            notes=tuple(dict.fromkeys(notes)),
+            error=error,
+            suspects=tuple(filter(None, map(self._explainer.place, reach.suspects))),
+        )
+
+    def _findings(
+        self, groups: Sequence[Sequence[Fault]], subjects: Sequence[Subject], reach: Reach
+    ) -> dict[Hashable, Finding]:
+        shown = [faults for faults in groups if not self._explainer.is_suppressed(faults[0])]
+        readers = self._repair_stage().readers(subjects) if shown else {}
+        findings = {}
+        for faults in shown:
+            line = line_of(faults[0])
+            findings[line] = replace(
+                self._explainer.finding(faults),
+                targets=tuple(reach.targets[line]),
+                ranks=tuple(sorted(reach.ranks[line])),
+                reader=readers[line],
+            )
+        return findings
+
+    def _repair(self, subjects: Sequence[Subject], findings: dict[Hashable, Finding]) -> Repairs:
+        job, stage = self._job, self._repair_stage()
+        policy = Policy(
+            job.dry_run,
+            self._settings.unsafe_fixes if job.unsafe_fixes is None else job.unsafe_fixes,
+            wants=lambda fault: not self._explainer.is_suppressed(fault),
+            may_edit=lambda path: not self._settings.excludes(path),
+            use=job.use,
+        )
+        if not job.interactive:
+            return stage.repair(subjects, policy)
+        proposals = stage.repair(subjects, replace(policy, dry_run=True, lists_all=True))
+        offered = _with_repairs(findings, proposals, is_written=False)
+        chosen = interactive.choose(list(offered.values()))
+        return stage.repair(subjects, policy.with_answers(offered, chosen))
+
+    def _write(self, contents: Mapping[str, bytes]) -> str:
+        """The error, if there is one."""
         if contents and not self._job.dry_run:
             try:
                 writing.write_all(self._documents, contents, self._runner.began)
             except CannotCheck as failure:
-                error = str(failure)
-        reach, diff = Reach(subjects), self._diff(contents)
-        findings = [self._finding(group, reach, repairs, written=not error) for group in shown]
-        return Report(
-            findings=tuple(findings),
-            targets=tuple(subject.result for subject in subjects),
-            diff=diff,
-            written=() if error or self._job.dry_run else tuple(map(display, sorted(contents))),
-            verifications=(*(repairs.verifications if repairs else ()), *verifications),
-            never_ran=tuple(filter(None, (self._explainer.place(Site(u, n, n)) for u, n in reach.never_ran))),
-            harmless=reach.harmless,
-            suppressed=len(groups) - len(shown),
-            runs=self._runner.count,
-            notes=(*self._runner.notes, *(repairs.notes if repairs else ())),
-            error=error,
-            suspects=tuple(filter(None, map(self._explainer.place, reach.suspects))),
-        )
+                return str(failure)
+        return ""
 
     def _diff(self, contents: Mapping[str, bytes]) -> str:
         """git refuses a path with `..`, so the paths start where all the files are below."""
@@ -167,48 +202,20 @@ class _Work:
             subject.error = f"The model as written does not match --reference {known_good}: {verdict.failure}"
         return [] if verdict.failure else verdict.verifications
 
-    def _repair(self, subjects: Sequence[Subject]) -> Repairs:
-        from depinplace.repair.repairing import Policy, Repairer
 
-        # A repair has to hold for every target that uses the file, and a broken one cannot vouch for it.
-        broken = [
-            subject for subject in subjects if subject.error and subject.run and not subject.is_expanded
-        ]
-        unverifiable = {path for subject in broken for path in subject.files}
-        withheld: set[str] = set()
-
-        def may_edit(path: str) -> bool:
-            withheld.update({path} if path in unverifiable or self._settings.excludes(path) else ())
-            return path not in withheld
-
-        unsafe = self._settings.unsafe_fixes if self._job.unsafe_fixes is None else self._job.unsafe_fixes
-        policy = Policy(
-            self._job.dry_run, unsafe, lambda fault: not self._explainer.is_suppressed(fault), may_edit
-        )
-        project = self._load_rules()
-        project.loaded = self._units(path for subject in subjects for path in subject.files)
-        repairer = Repairer(self._runner, self._documents, project, self._say)
-        repairs = repairer.repair([subject for subject in subjects if not subject.error], policy)
-        for path in sorted(withheld):
-            reason = (
-                "a target that uses it could not be checked"
-                if path in unverifiable
-                else "the settings exclude it"
-            )
-            repairs.notes.append(f"{display(path)} was not edited: {reason}.")
-        return repairs
-
-    def _finding(
-        self, faults: Sequence[Fault], reach: Reach, repairs: Repairs | None, written: bool
-    ) -> Finding:
-        line = line_of(faults[0])
-        repair = repairs.by_line.get(line) if repairs else None
-        if repair and repair.status == "applied" and not written:
+def _with_repairs(
+    findings: Mapping[Hashable, Finding], repairs: Repairs, is_written: bool
+) -> dict[Hashable, Finding]:
+    completed = {}
+    for line, finding in findings.items():
+        repair = repairs.by_line.get(line)
+        if repair and repair.status == "applied" and not is_written:
             repair = replace(repair, status="proposed")
-        return replace(
-            self._explainer.finding(faults),
-            targets=tuple(reach.targets[line]),
-            ranks=tuple(sorted(reach.ranks[line])),
+        is_verified = repair is not None and repair.status != "unverified"
+        completed[line] = replace(
+            finding,
             repair=repair,
-            rejected=repairs.refusals.get(line, "") if repairs and not repair else "",
+            rejected="" if is_verified else repairs.refusals.get(line, ""),
+            alternatives=tuple(repairs.alternatives.get(line, ())),
         )
+    return completed

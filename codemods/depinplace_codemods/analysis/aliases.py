@@ -1,159 +1,480 @@
-"""Follows values through a function, on all its paths, to tell which names may share a tensor."""
+"""Runs a function on symbols, down all its paths, to tell which names may show the same memory.
+
+A value is a set of `Memory`. Each comes from the node that made it, from a parameter, or from `OUTSIDE`, which
+stands for all that someone else may hold. A container is the memory of its own node plus that of its items.
+Memory *escapes* when it is stored or handed to a call that may keep it. What a call does is asked of
+`behaviour`, which in turn runs this on the function that is called.
+"""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import libcst as cst
 
-from depinplace_codemods.source import syntax
-from depinplace_codemods.source.tree import LOOPS, Scope, Tree, remembered
+from depinplace_codemods.analysis import flow
+from depinplace_codemods.source import operations, syntax
+from depinplace_codemods.source.spelling import Source
+from depinplace_codemods.source.tree import Function, Loop, Scope
 
-# Where a value came from: the expression that made it, or the name by which it entered the function.
-Origins = frozenset[cst.CSTNode | str]
-Names = dict[str, Origins]
-_ITEMS = "<items>"
-_COLLECTING = {"append", "extend", "insert", "appendleft", "update", "setdefault", "put"}
-
-
-def origins(source: Tree, value: cst.BaseExpression) -> Origins:
-    flow = _flow(source, source.scope(value))
-    return flow.origins(value, flow.before(value))
+_CONTAINERS = (cst.List, cst.Tuple, cst.Set, cst.Dict, cst.BaseComp)
+_MOST_ROUNDS = 8
+LOOP_ITEMS = "<items>"  # starts the name under which a loop holds what it runs over
 
 
-def aliases(source: Tree, value: cst.BaseExpression) -> set[str]:
-    """The names that may hold a value's tensor, among them those that nothing has bound yet."""
-    names, made_by = _flow(source, source.scope(value)).before(value), origins(source, value)
-    entered = {origin for origin in made_by - {_ITEMS} if isinstance(origin, str) and origin not in names}
-    return entered | {name for name, held in names.items() if held & made_by}
+class Memory(NamedTuple):
+    origin: cst.CSTNode  # a parameter, or the node that made it or fetched it
+    is_outside: bool = False
+    is_container: bool = False
+    is_old: bool = False  # made in an earlier round of a loop
+    pieces: frozenset[tuple[cst.CSTNode, int]] = frozenset()  # which result of which `split` it is
+
+    @property
+    def whole(self) -> Memory:
+        return self._replace(pieces=frozenset())
+
+    def overlaps(self, other: Memory) -> bool:
+        if self.whole != other.whole:
+            return False
+        own = dict(self.pieces)
+        return all(own.get(split, index) == index for split, index in other.pieces)
 
 
-@remembered
-def _flow(source: Tree, scope: Scope) -> _Flow:
-    return _Flow(source, scope, functools.partial(may_pass_on, source))
+Value = frozenset[Memory]
+NOTHING: Value = frozenset()
 
 
-def may_pass_on(source: Tree, call: cst.Call) -> bool:
-    """Whether a call may return the very tensor that it is given first."""
-    helpers = source.functions.get(syntax.callee(call), ())
-    return _torch_passes_on(source, call) or any(_returns_argument(source, helper) for helper in helpers)
+@dataclass(frozen=True)
+class Behaviour:
+    """What a call may do with the expressions that it is given."""
+
+    returns: frozenset[cst.BaseExpression] = frozenset()
+    keeps: frozenset[cst.BaseExpression] = frozenset()
+    writes: frozenset[cst.BaseExpression] = frozenset()
+    returns_held: bool = False  # its result may be a tensor that someone else holds
+    returns_new: bool = True
+    returns_container: bool = False
+    results_differ: bool = True  # the results that it returns together share no memory
+    reaches_state: bool = False  # it may read the attributes of objects
+
+    def __or__(self, other: Behaviour) -> Behaviour:
+        return Behaviour(
+            self.returns | other.returns,
+            self.keeps | other.keeps,
+            self.writes | other.writes,
+            self.returns_held or other.returns_held,
+            self.returns_new or other.returns_new,
+            self.returns_container or other.returns_container,
+            self.results_differ and other.results_differ,
+            self.reaches_state or other.reaches_state,
+        )
 
 
-def _torch_passes_on(source: Tree, call: cst.Call) -> bool:
-    if isinstance(call.func, cst.Subscript):  # `self.ops[i](x)` may be any layer of the file
-        return _builds_identity(source, source.module)
-    return syntax.may_return_input(call) or syntax.callee(call) in _passing_layers(source, source.module)
+@dataclass(frozen=True)
+class State:
+    names: dict[str, Value] = field(default_factory=dict)  # variables, and attributes that were just assigned
+    escaped: dict[Memory, cst.CSTNode] = field(default_factory=dict)  # with the code that took it
 
 
-@remembered
-def _builds_identity(source: Tree, module: cst.Module) -> bool:
-    return any(syntax.callee(call) == "Identity" for call in source.calls)
+def overlap(first: Value, second: Value) -> bool:
+    return any(one.overlaps(other) for one in first for other in second)
 
 
-@remembered
-def _passing_layers(source: Tree, module: cst.Module) -> set[str]:
-    """By their last name: `act` for `self.act = nn.ReLU(inplace=True)`."""
-    return {
-        name.rpartition(".")[2]
-        for node in source.walk(module)
-        for target, value in syntax.bindings(node)
-        if (name := syntax.dotted(target))
-        for part in syntax.shared_parts(value)
-        if isinstance(part, cst.Call) and syntax.callee(part)[:1].isupper() and syntax.may_return_input(part)
-    }
+def outside(node: cst.CSTNode) -> Value:
+    return frozenset([Memory(node, is_outside=True)])
 
 
-@remembered
-def _returns_argument(source: Tree, function: cst.FunctionDef) -> bool:
-    """It does not look into the helpers of a helper, so recursion cannot trap it."""
-    flow = _Flow(source, function, functools.partial(_torch_passes_on, source))
-    results = (node.value for node in source.walk(function) if isinstance(node, cst.Return) and node.value)
-    arguments = set(syntax.parameters(function)) - {"self", "cls"}
-    return any(flow.origins(result, flow.before(result)) & arguments for result in results)
+class Aliases:
+    def __init__(self, source: Source, scope: Scope, behaviour_of: Callable[[cst.Call], Behaviour]) -> None:
+        self._source, self._scope, self._behaviour_of = source, scope, behaviour_of
+        self._locals = flow.local_names(source, scope)
+        self._captured = flow.captured(source, scope)
+        self._made: set[cst.CSTNode] = set()
+        self._jumps: list[list[State]] = []  # for each enclosing loop, the states at `break` and `continue`
+        self._in_try: list[list[State]] = []
+        self._state: State | None = State()
+        self.at: dict[cst.CSTNode, tuple[Value, State]] = {}  # for each expression, once it is evaluated
+        self.results: list[tuple[cst.BaseExpression, Value]] = []
+        self.escaped: set[Memory] = set()
+        self.written: set[Memory] = set()
+        self._run_scope(scope)
 
+    def _run_scope(self, scope: Scope) -> None:
+        for parameter in syntax.parameter_nodes(scope) if isinstance(scope, Function) else ():
+            is_self = parameter.name.value in ("self", "cls")
+            self._bind(parameter.name, outside(parameter) if is_self else frozenset([Memory(parameter)]))
+        if isinstance(scope, cst.Lambda):
+            self.results.append((scope.body, self._value(scope.body)))
+        else:
+            self._run(scope if isinstance(scope, cst.Module) else scope.body)
+        self._release_attributes(scope)
 
-class _Flow:
-    """What each name of a scope may hold before each of its statements."""
+    # Statements
 
-    def __init__(self, source: Tree, scope: Scope, passes_on: Callable[[cst.Call], bool]) -> None:
-        self._source, self._passes_on = source, passes_on
-        self._states: dict[cst.CSTNode, Names] = {}
-        if not isinstance(scope, cst.Lambda):
-            self._run(scope if isinstance(scope, cst.Module) else scope.body, {})
+    def _run(self, node: cst.CSTNode) -> None:
+        if self._state is None or isinstance(node, cst.FunctionDef | cst.ClassDef):
+            return
+        match node:
+            case cst.BaseExpression():
+                self._value(node)
+            case cst.Assign() | cst.AnnAssign():
+                self._assignment(node)
+            case cst.AugAssign():
+                self._augmented(node)
+            case cst.If():
+                self._value(node.test)
+                self._choice([node.body, node.orelse])
+            case cst.For() | cst.While():
+                self._loop(node)
+            case cst.Try() | cst.TryStar():
+                self._try(node)
+            case cst.Match():
+                self._escape(self._value(node.subject), node)  # its patterns bind names that are not followed
+                self._choice([*node.cases, None])
+            case cst.WithItem():
+                self._escape(self._value(node.item), node)
+                if node.asname:
+                    self._bind(node.asname.name, outside(node))
+            case cst.Return():
+                if node.value:
+                    self.results.append((node.value, self._value(node.value)))
+                self._release_attributes(node)
+                self._state = None
+            case cst.Break() | cst.Continue() if self._jumps:
+                self._jumps[-1].append(self._state)
+                self._state = None
+            case _:
+                for child in self._source.children(node):
+                    self._run(child)
+        for states in self._in_try if self._state else ():
+            states.append(self._now)
 
-    def before(self, node: cst.CSTNode) -> Names:
-        return next((self._states[n] for n in self._source.ancestors(node) if n in self._states), {})
+    @property
+    def _now(self) -> State:
+        return self._state or State()
 
-    def origins(self, value: cst.CSTNode, names: Names) -> Origins:
-        found: set[cst.CSTNode | str] = set()
-        for part in syntax.shared_parts(value):
-            path = syntax.dotted(part)
-            if path not in ("None", "True", "False") and not isinstance(
-                part, cst.BaseNumber | cst.BaseString
-            ):
-                found |= names.get(path, {path}) if path else {part}
-            if isinstance(part, cst.Call) and part.args and self._passes_on(part):
-                found |= self.origins(part.args[0].value, names)
-        return frozenset(found)
+    def _choice(self, branches: Iterable[cst.CSTNode | None]) -> None:
+        before, ends = self._state, []
+        for branch in branches:
+            self._state = before
+            if branch is not None:
+                self._run(branch)
+            ends.append(self._state)
+        self._state = self._merged(ends)
 
-    def _run(self, node: cst.CSTNode, names: Names) -> Names:
-        if isinstance(node, cst.FunctionDef | cst.ClassDef | cst.BaseExpression):
-            return names
-        self._states[node] = names
-        if isinstance(node, cst.BaseSmallStatement):
-            return self._after(node, names)
-        if isinstance(node, cst.If):
-            return _merged(
-                self._run(node.body, names), self._run(node.orelse, names) if node.orelse else names
-            )
-        if isinstance(node, LOOPS):
-            for _ in range(2 if len(self._source.loops_around(node)) < 4 else 1):
-                entering = dict(names)
-                if isinstance(node, cst.For):  # the loop's items belong to whatever it runs over
-                    held = self.origins(node.iter, names) | {_ITEMS}
-                    entering.update(
-                        (syntax.dotted(target) or "", held) for target in syntax.targets(node.target)
-                    )
-                names = _merged(names, self._run(node.body, entering))
-            return self._run(node.orelse, names) if node.orelse else names
-        for child in self._source.children(node):
-            after = self._run(child, names)
-            names = _merged(names, after) if isinstance(child, cst.ExceptHandler | cst.MatchCase) else after
-        return names
+    def _merged(self, states: Iterable[State | None]) -> State | None:
+        alive = [state for state in states if state is not None]
+        if len(alive) < 2:
+            return next(iter(alive), None)
+        names: dict[str, Value] = {}
+        escaped: dict[Memory, cst.CSTNode] = {}
+        for state in alive:
+            escaped = state.escaped | escaped
+            for name, value in state.names.items():
+                names[name] = names.get(name, value) | value
+        for name in names:
+            if name not in self._locals and any(name not in state.names for state in alive):
+                names[name] |= outside(self._scope)
+        return State(names, escaped)
 
-    def _after(self, statement: cst.BaseSmallStatement, names: Names) -> Names:
-        changed: Names = {}
+    def _loop(self, loop: Loop) -> None:
+        items = self._value(loop.iter) if isinstance(loop, cst.For) else NOTHING
+        # The loop itself holds what it runs over, and may come to the same item again.
+        holder = f"{LOOP_ITEMS} {len(self._jumps)}"
+        self._state = replace(self._now, names=self._now.names | {holder: items})
+        for _ in range(_MOST_ROUNDS):
+            before = self._state
+            self._jumps.append([])
+            if isinstance(loop, cst.For):
+                self._bind(loop.target, items)
+            else:
+                self._value(loop.test)
+            self._run(loop.body)
+            self._state = self._merged([before, self._state, *self._jumps.pop()])
+            if self._state == before:
+                break
+        else:
+            self._escape(NOTHING.union(*self._now.names.values()), loop)
+        self._state = replace(self._now, names=self._now.names | {holder: NOTHING})
+        self._choice([loop.orelse, None])
 
-        def add(container: cst.BaseExpression, value: cst.CSTNode) -> None:
-            if path := syntax.dotted(syntax.base(container)):
-                changed[path] = names.get(path, frozenset([path])) | self.origins(value, names)
+    def _try(self, statement: cst.Try | cst.TryStar) -> None:
+        self._in_try.append([self._now])
+        self._run(statement.body)
+        finished = self._state
+        self._state = interrupted = self._merged(self._in_try.pop())
+        self._choice(statement.handlers)
+        handled, self._state = self._state, finished
+        if statement.orelse:
+            self._run(statement.orelse)
+        self._state = self._merged([self._state, handled])
+        if statement.finalbody:
+            self._state = self._merged([self._state, interrupted])
+            self._run(statement.finalbody)
 
-        for target, value in syntax.bindings(statement):
-            if path := syntax.dotted(target):
-                made_by = self.origins(value, names)
-                # The results that one call returns together are different tensors.
-                alone = isinstance(statement, cst.Assign) and len(statement.targets) == 1
-                changed[path] = made_by - {value} | {target} if alone and value in made_by else made_by
-            elif isinstance(target, cst.Subscript) and self._is_container(target, names):
-                add(target, value)
-        match statement:
-            case cst.AugAssign(value=cst.Tuple() | cst.List()):
-                add(statement.target, statement.value)
-            case cst.Expr(value=cst.Call(func=cst.Attribute() as method, args=arguments)):
-                for argument in arguments if method.attr.value in _COLLECTING else ():
-                    add(method.value, argument.value)
-        return {**names, **changed} if changed else names
+    def _assignment(self, statement: cst.Assign | cst.AnnAssign) -> None:
+        if statement.value is None:
+            return
+        self._value(statement.value)
+        lefts = (
+            [each.target for each in statement.targets]
+            if isinstance(statement, cst.Assign)
+            else [statement.target]
+        )
+        for left in lefts:
+            for target, value in syntax.paired(left, statement.value) or [(left, statement.value)]:
+                self._unpack(target, value)
 
-    def _is_container(self, item: cst.Subscript, names: Names) -> bool:
-        """Assigning to an item of a tensor copies the value. A list or a dict keeps it."""
-        key = item.slice[0].slice
-        empty = not self.origins(item.value, names) and syntax.dotted(item.value) in names
-        return empty or (isinstance(key, cst.Index) and isinstance(key.value, cst.BaseString))
+    def _unpack(self, left: cst.BaseExpression, right: cst.BaseExpression) -> None:
+        value = self.at[right][0]
+        if not isinstance(left, cst.Tuple | cst.List) or not isinstance(right, cst.Call):
+            self._bind(left, value)
+            return
+        is_split = syntax.callee(right) in operations.PIECES
+        differ = self._behaviour_of(right).results_differ
+        for index, element in enumerate(left.elements):
+            part = set()
+            for memory in value:
+                is_apart = is_split or (differ and memory.origin is right and not memory.is_old)
+                part.add(memory._replace(pieces=memory.pieces | {(right, index)}) if is_apart else memory)
+            self._bind(element.value, frozenset(part))
 
+    def _augmented(self, statement: cst.AugAssign) -> None:
+        added = self._value(statement.value)
+        target = self._value(statement.target)
+        if isinstance(statement.value, _CONTAINERS) and not isinstance(statement.target, cst.Subscript):
+            self._add(target, added, statement)
+            self._bind(statement.target, target | added)
+            return
+        self.written |= target
+        if isinstance(statement.target, cst.Name):
+            # A number becomes a tensor of its own, and a list takes the items of another.
+            items = added if any(memory.is_container for memory in target | added) else NOTHING
+            self._add(target, items, statement)
+            self._bind(statement.target, (target | items) or self._new(statement))
 
-def _merged(first: Names, second: Names) -> Names:
-    return {
-        name: first.get(name, frozenset([name])) | second.get(name, frozenset([name]))
-        for name in first | second
-    }
+    def _bind(self, target: cst.CSTNode, value: Value) -> None:
+        if isinstance(target, cst.Tuple | cst.List):
+            for part in syntax.targets(target):
+                self._bind(part, value)
+        elif isinstance(target, cst.Subscript):
+            container = self._value(target.value)
+            self.at[target] = container, self._now
+            self.written |= container
+            if not syntax.has_slice(target) and not self._is_new_tensor(
+                container
+            ):  # a tensor copies the value
+                self._add(container, value, target)
+        elif isinstance(target, cst.Attribute) and self._is_autograds_context(target.value):
+            return
+        elif path := syntax.dotted(target):
+            self._bind_path(target, path, value)
+        else:
+            self._escape(value, target)
+
+    def _bind_path(self, target: cst.CSTNode, path: str, value: Value) -> None:
+        root = syntax.root(path)
+        if root in self._captured or (root == path and path not in self._locals) or path.endswith(".data"):
+            self._escape(value, target)
+        names = {}
+        for name, held in self._now.names.items():
+            if name.startswith(f"{path}."):
+                self._escape(held, target)
+            else:
+                names[name] = held
+        names[path] = value
+        self._state = replace(self._now, names=names)
+
+    def _is_autograds_context(self, owner: cst.BaseExpression) -> bool:
+        """What a custom Function keeps on `ctx` is saved for backward, and traced as such."""
+        function = self._scope
+        if not isinstance(function, cst.FunctionDef) or "staticmethod" not in syntax.decorator_names(
+            function
+        ):
+            return False
+        is_forward = function.name.value in ("forward", "setup_context")
+        return is_forward and [syntax.dotted(owner)] == syntax.parameters(function)[:1]
+
+    def _is_new_tensor(self, value: Value) -> bool:
+        return not any(m.is_outside or m.is_container or isinstance(m.origin, cst.Param) for m in value)
+
+    def _add(self, container: Value, items: Value, where: cst.CSTNode) -> None:
+        """All who hold the container now hold the items."""
+        if not items:
+            return
+        own = {memory for memory in container if memory.is_container}
+        is_foreign = any(memory.is_outside or isinstance(memory.origin, cst.Param) for memory in container)
+        if is_foreign or not own or not own.isdisjoint(self._now.escaped) or overlap(container, items):
+            self._escape(items, where)
+        names = {name: held | items if held & own else held for name, held in self._now.names.items()}
+        self._state = replace(self._now, names=names)
+
+    def _escape(self, value: Value, where: cst.CSTNode) -> None:
+        self.escaped |= value
+        if new := [memory for memory in value if memory not in self._now.escaped and not memory.is_outside]:
+            self._state = replace(self._now, escaped=self._now.escaped | dict.fromkeys(new, where))
+
+    def _release_attributes(self, where: cst.CSTNode) -> None:
+        """Other code runs now, and may read the attributes that this function has assigned."""
+        attributes = [name for name in self._now.names if "." in name]
+        for name in attributes:
+            self._escape(self._now.names[name], where)
+        if attributes:
+            variables = {name: value for name, value in self._now.names.items() if "." not in name}
+            self._state = replace(self._now, names=variables)
+
+    # Expressions
+
+    def _value(self, node: cst.BaseExpression) -> Value:
+        value = self._evaluate(node)
+        self.at[node] = value, self._now
+        return value
+
+    def _values(self, nodes: Iterable[cst.BaseExpression]) -> Value:
+        return NOTHING.union(*[self._value(node) for node in nodes])
+
+    def _evaluate(self, node: cst.BaseExpression) -> Value:
+        if syntax.is_constant(node) or isinstance(node, cst.Lambda):
+            return NOTHING
+        match node:
+            case cst.Name(value=name):
+                is_unbound = name in self._locals and self._source.unit.cell is None
+                return self._now.names.get(name, NOTHING if is_unbound else outside(node))
+            case cst.Attribute():
+                return self._attribute(node)
+            case cst.Subscript():
+                self._values(each.slice.value for each in node.slice if isinstance(each.slice, cst.Index))
+                return self._value(node.value)
+            case cst.Call():
+                return self._call(node)
+            case cst.List() | cst.Tuple() | cst.Set() | cst.Dict():
+                return self._display(node)
+            case cst.BaseComp():
+                return self._comprehension(node)
+            case cst.BinaryOperation():
+                operands = self._values([node.left, node.right])
+                is_joined = isinstance(node.left, _CONTAINERS) or isinstance(node.right, _CONTAINERS)
+                if is_joined or (self._holds_list(node.left) or self._holds_list(node.right)):
+                    return operands | self._new(node, is_container=True)
+                return self._new(node)
+            case cst.UnaryOperation(operator=cst.Plus()):
+                return self._value(node.expression)
+            case cst.UnaryOperation():
+                self._value(node.expression)
+                return self._new(node)
+            case cst.Comparison():
+                self._values([node.left, *(each.comparator for each in node.comparisons)])
+                return self._new(node)
+            case cst.IfExp():
+                self._value(node.test)
+                return self._values([node.body, node.orelse])
+            case cst.BooleanOperation():
+                return self._values([node.left, node.right])
+            case cst.NamedExpr():
+                value = self._value(node.value)
+                self._bind(
+                    node.target, value | self._now.names.get(syntax.dotted(node.target) or "", NOTHING)
+                )
+                return value
+        for child in self._source.find(
+            node, cst.Name
+        ):  # `yield`, `await`, and whatever else Python may learn
+            self._escape(self._now.names.get(child.value, NOTHING), node)
+        self._release_attributes(node)
+        return outside(node)
+
+    def _holds_list(self, operand: cst.BaseExpression) -> bool:
+        """`first + second` joins two lists, where `first[0] + second` adds tensors."""
+        is_item = isinstance(operand, cst.Subscript) and not isinstance(operand.slice[0].slice, cst.Slice)
+        if is_item or isinstance(operand, cst.Attribute):
+            return False
+        return any(memory.is_container for memory in self.at[operand][0])
+
+    def _attribute(self, node: cst.Attribute) -> Value:
+        owner = self._value(node.value)
+        if node.attr.value in operations.METADATA and syntax.dotted(node.value) != "self":
+            return NOTHING
+        path = syntax.dotted(node)
+        if path in self._now.names:
+            return self._now.names[path]
+        # Another name of the same object may have assigned it.
+        for name, held in self._now.names.items():
+            if name.endswith(f".{node.attr.value}"):
+                owner |= held
+        return owner or outside(node)
+
+    def _display(self, node: cst.List | cst.Tuple | cst.Set | cst.Dict) -> Value:
+        items = NOTHING
+        for element in node.elements:
+            item = self._value(element.value)
+            if isinstance(node, cst.List | cst.Dict):  # one of two items with the same memory may be replaced
+                self._escape(
+                    frozenset(memory for memory in item if overlap(items, frozenset([memory]))), node
+                )
+            items |= item
+        return items | self._new(node, is_container=True)
+
+    def _comprehension(self, node: cst.BaseComp) -> Value:
+        assert isinstance(node, cst.BaseSimpleComp | cst.DictComp)
+        outer = self._now.names
+        bound = set()
+        loop: cst.CompFor | None = node.for_in
+        while loop is not None:
+            items = self._value(loop.iter)
+            names = [syntax.dotted(target) or "" for target in syntax.targets(loop.target)]
+            bound.update(names)
+            self._state = replace(self._now, names=self._now.names | dict.fromkeys(names, items))
+            self._values(condition.test for condition in loop.ifs)
+            loop = loop.inner_for_in
+        items = self._value(node.value if isinstance(node, cst.DictComp) else node.elt)
+        restored = {name: value for name, value in self._now.names.items() if name not in bound}
+        restored.update((name, outer[name]) for name in bound & outer.keys())
+        self._state = replace(self._now, names=restored)
+        return items | self._new(node, is_container=True)
+
+    def _call(self, call: cst.Call) -> Value:
+        owner = syntax.receiver(call)
+        self._value(owner or call.func)
+        given = self._values(argument.value for argument in call.args)
+        if owner is not None and self._is_autograds_context(owner):
+            return NOTHING
+        if owner is not None and any(memory.is_container for memory in self.at[owner][0]):
+            if syntax.callee(call) in operations.ADD_ONE | operations.ADD_MANY:
+                self._add(self.at[owner][0], given, call)
+                return self.at[owner][0] | given
+            if syntax.callee(call) in operations.READ_ITEMS:
+                return self.at[owner][0] | given
+        behaviour = self._behaviour_of(call)
+        self._escape(self._of(behaviour.keeps), call)
+        self.written |= self._of(behaviour.writes)
+        if behaviour.reaches_state:
+            self._release_attributes(call)
+        result = self._of(behaviour.returns)
+        if behaviour.returns_held:
+            result |= outside(call)
+        if behaviour.returns_container:
+            result |= self._new(call, is_container=True)
+        elif behaviour.returns_new:
+            result |= self._new(call)
+        return result
+
+    def _of(self, expressions: Iterable[cst.BaseExpression]) -> Value:
+        return NOTHING.union(*[self.at[each][0] for each in expressions if each in self.at])
+
+    def _new(self, node: cst.CSTNode, is_container: bool = False) -> Value:
+        if node in self._made:
+            self._age(node)
+        self._made.add(node)
+        return frozenset([Memory(node, is_container=is_container)])
+
+    def _age(self, node: cst.CSTNode) -> None:
+        """What a node made in the round before is other memory than what it makes now."""
+
+        def aged(memory: Memory) -> Memory:
+            return memory._replace(is_old=True) if memory.origin is node and not memory.is_outside else memory
+
+        names = {name: frozenset(map(aged, value)) for name, value in self._now.names.items()}
+        escaped = {aged(memory): where for memory, where in self._now.escaped.items()}
+        self._state = State(names, escaped)

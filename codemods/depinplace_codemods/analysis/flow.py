@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import libcst as cst
 
-from depinplace_codemods.source import syntax
-from depinplace_codemods.source.tree import LOOPS, Statement, Tree, remembered
+from depinplace_codemods.source import operations, syntax
+from depinplace_codemods.source.tree import LOOPS, Function, Loop, Statement, Tree, remembered
+
+_READS_ALL_NAMES = {"locals", "vars", "eval", "exec", "globals"}
 
 
 @remembered
@@ -17,39 +19,49 @@ def reads(source: Tree, node: cst.CSTNode) -> frozenset[str]:
 
 
 def reads_outside(source: Tree, node: cst.CSTNode, skip: cst.CSTNode | None) -> frozenset[str]:
-    found, pending = set(), [node]
+    found: set[str] = set()
+    pending = [node]
     while pending:
-        match current := pending.pop():
-            case _ if current is skip:
-                pass
+        current = pending.pop()
+        if current is skip:
+            continue
+        match current:
             case cst.Name(value=name):
                 found.add(name)
-            case cst.Attribute(value=cst.Name(), attr=cst.Name(value=name)) if name in syntax.METADATA:
+            case cst.Attribute(value=cst.Name(), attr=cst.Name(value=name)) if name in operations.METADATA:
                 pass
             case cst.Attribute(value=value) | cst.Arg(value=value):
                 pending.append(value)
             case cst.AssignTarget(target=target):
-                pending += (part for part in syntax.targets(target) if not isinstance(part, cst.Name))
+                pending += [part for part in syntax.targets(target) if not isinstance(part, cst.Name)]
             case cst.FunctionDef() | cst.Lambda():
                 found |= _free_names(source, current)
+            case cst.Call(func=cst.Name(value=name)) if _reads_all_names(name, current):
+                found |= own_names(source, source.scope(current))
             case _:
                 pending += source.children(current)
     return frozenset(found)
 
 
-def _free_names(source: Tree, function: cst.FunctionDef | cst.Lambda) -> frozenset[str]:
-    declared = (n for n in source.walk(function.body) if isinstance(n, cst.NameItem))
-    return (reads(source, function.body) - own_names(source, function)) | {
-        item.name.value for item in declared
-    }
+def _reads_all_names(name: str, call: cst.Call) -> bool:
+    return name in _READS_ALL_NAMES and (name != "vars" or not call.args)
+
+
+def _free_names(source: Tree, function: Function) -> frozenset[str]:
+    defaults: set[str] = set()
+    for parameter in syntax.parameter_nodes(function):
+        if parameter.default:
+            defaults |= reads(source, parameter.default)
+    return (reads(source, function.body) - local_names(source, function)) | defaults
 
 
 @remembered
 def own_names(source: Tree, scope: cst.CSTNode) -> frozenset[str]:
-    """The names that a scope binds."""
-    found = set(syntax.parameters(scope)) if isinstance(scope, cst.FunctionDef | cst.Lambda) else set()
-    for node in source.walk(scope):
-        if isinstance(node, cst.AssignTarget | cst.AnnAssign | cst.AugAssign | cst.For | cst.CompFor):
+    """The variables that a scope binds."""
+    found = set(syntax.parameters(scope)) if isinstance(scope, Function) else set()
+    for node in source.find(scope, (cst.AssignTarget, cst.AnnAssign, cst.AugAssign, cst.For, cst.CompFor)):
+        assert hasattr(node, "target")
+        if source.scope(node) is scope:
             found.update(
                 target.value for target in syntax.targets(node.target) if isinstance(target, cst.Name)
             )
@@ -59,111 +71,169 @@ def own_names(source: Tree, scope: cst.CSTNode) -> frozenset[str]:
 @remembered
 def local_names(source: Tree, scope: cst.CSTNode) -> frozenset[str]:
     """Those that it binds, and does not declare global or nonlocal."""
-    declared = {node.name.value for node in source.walk(scope) if isinstance(node, cst.NameItem)}
+    declared = {item.name.value for item in source.find(scope, cst.NameItem) if source.scope(item) is scope}
     return own_names(source, scope) - declared
 
 
 @remembered
-def _captured(source: Tree, scope: cst.CSTNode) -> frozenset[str]:
-    """The names that the functions inside a scope may read, whenever they are called."""
-    inner = (n for n in source.walk(scope) if isinstance(n, cst.FunctionDef | cst.Lambda) and n is not scope)
-    return frozenset().union(*(_free_names(source, function) for function in inner))
+def captured(source: Tree, scope: cst.CSTNode) -> frozenset[str]:
+    """The names that the functions and stored generators inside a scope may use, whenever they run."""
+    found: set[str] = set()
+    for inner in source.find(scope, (cst.FunctionDef, cst.Lambda, cst.GeneratorExp)):
+        if inner is scope or source.enclosing(source.parents[inner], (cst.FunctionDef, cst.Lambda)) not in (
+            scope,
+            None,
+        ):
+            continue
+        if isinstance(inner, Function):
+            found |= _free_names(source, inner)
+            found.update(item.name.value for item in source.find(inner, cst.NameItem))
+        elif isinstance(source.parent(inner), cst.Assign):
+            found |= reads(source, inner)
+    return frozenset(found)
 
 
 def binds(statement: cst.CSTNode, name: str) -> bool:
     """Whether a statement is sure to give the name another value."""
-    if isinstance(statement, cst.SimpleStatementLine):
-        return any(binds(small, name) for small in statement.body)
     if isinstance(statement, cst.With):
         return any(binds(inner, name) for inner in statement.body.body)
     return any(syntax.dotted(target) == name for target, _ in syntax.bindings(statement))
 
 
-def first_use(source: Tree, statements: Sequence[cst.CSTNode], name: str) -> bool | None:
-    """True if the name may be read first, False if it is sure not to be, None if the code falls through."""
+def _first_use(source: Tree, statements: Sequence[cst.CSTNode], name: str) -> cst.CSTNode | bool:
+    """The statement that may read the name first. Else whether the code may fall through with it as it is."""
     for statement in statements:
-        nests = isinstance(statement, cst.With | cst.For | cst.While | cst.If)
-        if name in reads(source, statement) and (not nests or _reads_first(source, statement, name)):
-            return True
+        if name in reads(source, statement):
+            nests = isinstance(statement, cst.With | cst.For | cst.While | cst.If)
+            if reader := _inner_reader(source, statement, name) if nests else statement:
+                return reader
         last = statement.body[-1] if isinstance(statement, cst.SimpleStatementLine) else statement
         if binds(statement, name) or isinstance(last, cst.Return | cst.Raise):
             return False
+    return True
+
+
+def first_reader(source: Tree, statements: Sequence[cst.CSTNode], name: str) -> cst.CSTNode | None:
+    """The statement that may read a name before any other has bound it."""
+    use = _first_use(source, statements, name)
+    return None if isinstance(use, bool) else use
+
+
+def _inner_reader(source: Tree, compound: cst.CSTNode, name: str) -> cst.CSTNode | None:
+    for part in source.children(compound):
+        reader = None
+        if isinstance(part, cst.BaseSuite):
+            reader = None if _is_loop_variable(compound, name) else first_reader(source, part.body, name)
+        elif isinstance(part, cst.Else | cst.If):
+            reader = _inner_reader(source, part, name)
+        elif part is not getattr(compound, "target", None) and name in reads(source, part):
+            reader = part
+        if reader:
+            return reader
     return None
 
 
-def _reads_first(source: Tree, compound: cst.CSTNode, name: str) -> bool:
-    rebinds = isinstance(compound, cst.For) and name in map(syntax.dotted, syntax.targets(compound.target))
-    for part in source.children(compound):
-        if isinstance(part, cst.BaseSuite):
-            if not rebinds and first_use(source, part.body, name):
-                return True
-        elif isinstance(part, cst.Else | cst.If):
-            if _reads_first(source, part, name):
-                return True
-        elif part is not getattr(compound, "target", None) and name in reads(source, part):
-            return True
-    return False
+def _is_loop_variable(loop: cst.CSTNode, name: str) -> bool:
+    return isinstance(loop, cst.For) and name in map(syntax.dotted, syntax.targets(loop.target))
 
 
-def is_read_after(source: Tree, start: cst.CSTNode, name: str) -> bool:
-    """Whether any path on from a statement, or round a loop, may read a name before rebinding it."""
+def reader_after(source: Tree, start: cst.CSTNode, name: str) -> cst.CSTNode | None:
+    """Code that may read a name, on a path on from a statement or round a loop, before it is bound again."""
     scope = source.scope(start)
-    if name in _captured(source, scope):
-        return True
+    if name in captured(source, scope):
+        return _capturing(source, scope, name)
+    if handler := _handler_reading(source, start, name):
+        return handler
     for node in source.ancestors(start):
-        parent = source.parent(node)
         if node is scope:
             break
-        if isinstance(node, LOOPS) and node is not start and _read_in_next_round(source, node, name):
-            return True
-        if isinstance(parent, cst.BaseSuite | cst.Module | cst.SimpleStatementLine):
-            index = _positions(source, parent).get(node)
-            later = () if index is None else parent.body[index + 1 :]
-            if (used := first_use(source, later, name)) is not None and (
-                used or not _may_jump(source, later)
+        if isinstance(node, LOOPS) and node is not start and (reader := _next_round(source, node, name)):
+            return reader
+        later = statements_after(source, node)
+        use = _first_use(source, later, name)
+        if not isinstance(use, bool):
+            return use
+        if not use and not _may_skip(source, later):
+            return None
+    return None
+
+
+def _capturing(source: Tree, scope: cst.CSTNode, name: str) -> cst.CSTNode:
+    for occurrence in source.occurrences(name):
+        inner = source.scope(occurrence)
+        if inner is not scope and scope in source.ancestors(inner) and name not in local_names(source, inner):
+            return occurrence
+    return scope
+
+
+def _handler_reading(source: Tree, start: cst.CSTNode, name: str) -> cst.CSTNode | None:
+    """An exception may skip any binding, and so reach the handlers or the code below them."""
+    for around in source.statements_around(start):
+        if isinstance(around, cst.Try | cst.TryStar):
+            for part in (
+                *around.handlers,
+                around.orelse,
+                around.finalbody,
+                *statements_after(source, around),
             ):
-                return used
-    return False
+                if part is not None and name in reads(source, part):
+                    return part
+    return None
 
 
-def _may_jump(source: Tree, statements: Sequence[cst.CSTNode]) -> bool:
-    """A `break` or `continue` can skip the statement that would rebind a name."""
-    in_loop = bool(statements) and bool(source.loops_around(statements[0]))
-    return in_loop and any(
-        isinstance(n, cst.Break | cst.Continue) for s in statements for n in source.walk(s)
-    )
+def _may_skip(source: Tree, statements: Sequence[cst.CSTNode]) -> bool:
+    """A `break` or `continue` can skip the statement that would bind a name."""
+    if not source.loops_around(statements[0]):
+        return False
+    return any(source.find(statement, (cst.Break, cst.Continue)) for statement in statements)
+
+
+def _next_round(source: Tree, loop: Loop, name: str) -> cst.CSTNode | None:
+    if isinstance(loop, cst.While) and name in reads(source, loop.test):
+        return loop.test
+    if loop.orelse and name in reads(source, loop.orelse):
+        return loop.orelse
+    return None if _is_loop_variable(loop, name) else first_reader(source, loop.body.body, name)
 
 
 @remembered
 def _positions(source: Tree, block: cst.CSTNode) -> dict[cst.CSTNode, int]:
-    return {statement: index for index, statement in enumerate(getattr(block, "body", ()))}
+    if not isinstance(block, cst.BaseSuite | cst.Module | cst.SimpleStatementLine):
+        return {}
+    return {statement: index for index, statement in enumerate(block.body)}
 
 
-def _read_in_next_round(source: Tree, loop: cst.For | cst.While, name: str) -> bool:
-    if isinstance(loop, cst.While):
-        return name in reads(source, loop.test) or bool(first_use(source, loop.body.body, name))
-    rebinds = name in map(syntax.dotted, syntax.targets(loop.target))
-    return not rebinds and bool(first_use(source, loop.body.body, name))
+def statements_after(source: Tree, statement: cst.CSTNode) -> Sequence[Statement]:
+    """The rest of its block."""
+    index = _positions(source, source.parent(statement) or statement).get(statement)
+    return () if index is None else source.block_of(statement)[index + 1 :]
 
 
 def earlier_statements(source: Tree, node: cst.CSTNode) -> Iterator[Statement]:
     """The statements that are sure to have run before a node, nearest first."""
     for statement in source.statements_around(node):
-        index = _positions(source, source.parent(statement) or statement)[statement]
+        index = _positions(source, source.parents[statement])[statement]
         yield from reversed(source.block_of(statement)[:index])
 
 
 def definition(source: Tree, node: cst.CSTNode, name: str) -> tuple[Statement, cst.BaseExpression] | None:
     """The assignment that gives a name its value at a node, and that value. None if there may be several."""
     for statement in earlier_statements(source, node):
-        if not assigns(source, statement, name):
-            continue
-        while isinstance(statement, cst.With) and isinstance(statement.body, cst.IndentedBlock):
-            statement = next(s for s in reversed(statement.body.body) if assigns(source, s, name))  # type: ignore[assignment]
-        if not isinstance(statement, cst.SimpleStatementLine):
-            return None
-        pairs = (pair for small in statement.body for pair in syntax.bindings(small))
-        return statement, next(value for target, value in pairs if syntax.dotted(target) == name)
+        if assigns(source, statement, name):
+            return _last_assignment(source, statement, name)
+    return None
+
+
+def _last_assignment(
+    source: Tree, statement: cst.CSTNode, name: str
+) -> tuple[Statement, cst.BaseExpression] | None:
+    if isinstance(statement, cst.With):
+        inner = [line for line in statement.body.body if assigns(source, line, name)]
+        return _last_assignment(source, inner[-1], name)
+    if isinstance(statement, cst.SimpleStatementLine):
+        for target, value in syntax.bindings(statement):
+            if syntax.dotted(target) == name:
+                return statement, value
     return None
 
 
@@ -174,4 +244,26 @@ def assigns(source: Tree, statement: cst.CSTNode, name: str) -> bool:
 
 @remembered
 def _assigned(source: Tree, statement: cst.CSTNode) -> set[str | None]:
-    return {syntax.dotted(target) for node in source.walk(statement) for target, _ in syntax.bindings(node)}
+    found: set[str | None] = set()
+    for assignment in source.find(statement, (cst.Assign, cst.AnnAssign)):
+        found.update(syntax.dotted(target) for target, _ in syntax.bindings(assignment))
+    return found
+
+
+def may_jump(source: Tree, statement: cst.CSTNode) -> bool:
+    """Whether control may leave a statement other than at its end, or by an exception."""
+    inside = set(source.walk(statement))
+    for node in inside:
+        if isinstance(node, cst.Break | cst.Continue) and source.enclosing(node, LOOPS) not in inside:
+            return True
+        if isinstance(node, cst.Return | cst.Yield) and source.scope(node) not in inside:
+            return True
+    return False
+
+
+def rest_of_block(source: Tree, node: cst.CSTNode) -> range:
+    """The lines from a node to the end of its block."""
+    statement = source.statement_of(node)
+    if statement is None:
+        return range(0)
+    return range(source.start(node)[0], source.end(source.block_of(statement)[-1])[0] + 1)

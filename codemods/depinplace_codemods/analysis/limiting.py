@@ -1,94 +1,231 @@
-"""Spells the parameters that a backward pass is for, so that the list holds in other configurations too."""
+"""Spells the parameters that a backward pass is for, so that the list holds in other configurations too.
+
+They are those of the optimizers that step next. An optimizer's own `param_groups` is always right.
+`generator.parameters()` reads better, and is taken where the optimizer is built from a fixed list.
+"""
 
 from __future__ import annotations
 
-import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import libcst as cst
 
-from depinplace_codemods.analysis import flow, ordering
-from depinplace_codemods.edits import Splice
-from depinplace_codemods.facts.faults import Fault
-from depinplace_codemods.source import syntax
+from depinplace_codemods.analysis import cutting, flow, uses
+from depinplace_codemods.analysis import definitions as defined
+from depinplace_codemods.analysis.effects import Action, Event, effects_of
+from depinplace_codemods.edits import Obstacle, Splice
+from depinplace_codemods.facts.places import Site
+from depinplace_codemods.facts.training import Named, Names, Parameters, Role, Training
+from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
-from depinplace_codemods.source.spelling import Source
 
-_OF_OPTIMIZER = re.compile(r"for group in (.+?)\.param_groups")
-_FREEZES = re.compile(r"requires_grad_\((?!True\)|\))|\.requires_grad\s*=(?!=|\s*True\b)")
-_NAME = re.compile(r"[^\W\d]\w*")
+_MOST_PARTS = 4
+_FREEZES = r"requires_grad_\((?!True\)|\))|\.requires_grad\s*=(?!=|\s*True\b)"
 
 
-def limits(fault: Fault, project: Project) -> list[Splice]:
-    """Ways to give the backward call `inputs=`."""
-    found = ordering.backward_call(fault, project)
-    if found is None or syntax.keyword(found[1], "inputs"):
-        return []
-    return [found[0].add_argument(found[1], f"inputs={listed}") for listed in parameter_lists(fault, *found)]
+class _Part(NamedTuple):
+    path: str
+    role: Role
 
 
-def parameter_lists(fault: Fault, source: Source, call: cst.Call) -> list[str]:
-    """The run saw one iteration. In a loop over agents, the list that names a loop variable holds for all."""
-    loops = (loop for loop in source.loops_around(call) if isinstance(loop, cst.For))
-    varying = {syntax.dotted(target) for loop in loops for target in syntax.targets(loop.target)}
-    varying |= {name for loop in source.loops_around(call)[:1] for name in flow.own_names(source, loop)}
-    listed = [*(fault.backward.training.inputs if fault.backward else ()), *_of_next_step(source, call)]
-    by_optimizer = [match for expression in listed if (match := _OF_OPTIMIZER.search(expression))]
-    if by_optimizer:
-        given = _given_to(source, by_optimizer[0][1])
-        if given is None or not _is_fixed_list(given):
-            listed = [text for text in listed if text == syntax.dotted(given) or _OF_OPTIMIZER.search(text)]
-    if any(map(_FREEZES.search, source.lines)):  # `inputs=` raises on a frozen parameter
-        listed = list(map(_only_trainable, listed))
+class Limit(NamedTuple):
+    listed: str  # an expression for the list of parameters
+    parameters: Parameters
+    obstacle: Obstacle | None
 
-    def is_fixed(expression: str) -> bool:
-        return varying.isdisjoint(set(_NAME.findall(expression)) - {"p", "group"})
-
-    return sorted(dict.fromkeys(listed), key=is_fixed)[:3]
+    def added_to(self, project: Project, call: cst.Call) -> Splice:
+        return project.source_of(call).add_argument(call, f"inputs={self.listed}")
 
 
-def _given_to(source: Source, optimizer: str) -> cst.BaseExpression | None:
-    """An optimizer's parameters, if the source shows them all in one place."""
-    pairs = (pair for node in source.walk(source.module) for pair in syntax.bindings(node))
-    made = [value for target, value in pairs if syntax.dotted(target) == optimizer]
-    grows = any(syntax.callee(call) == "add_param_group" for call in source.calls)
-    if grows or len(made) != 1 or not isinstance(made[0], cst.Call):
+def limit(
+    project: Project, training: Training, names: Names, call: cst.Call, wanted: Parameters | None
+) -> Limit | None:
+    """`wanted` is what the run saw stepped after the call, if it has looked."""
+    if syntax.keyword(call, "inputs") or any(argument.star for argument in call.args):
         return None
-    argument = syntax.argument(made[0], "params", 0)
-    return argument.value if argument else None
+    speller = _Speller(project, training, names, call)
+    steps = [use for use in _next_uses(project, names, call) if _is_local_step(project, use, call)]
+    parts: list[_Part] = []
+    parameters: Parameters = frozenset()
+    for step in steps:
+        assert step.optimizer is not None
+        parts += speller.of_optimizer(project.source_of(call).code(step.optimizer), step.target.path)
+        parameters |= step.target.parameters if step.target.is_known else wanted or frozenset()
+    if wanted and not wanted <= parameters:
+        parts, parameters = speller.of_parameters(wanted)
+    if not parts or not parameters:
+        return None
+    may_be_frozen = bool(parameters & training.frozen) or _may_freeze(project)
+    listed = _listed(list(dict.fromkeys(parts)), may_be_frozen)
+    return Limit(listed, parameters, cutting.obstacle(project, training, names, call, parameters))
 
 
-def _is_fixed_list(node: cst.BaseExpression) -> bool:
+def _may_freeze(project: Project) -> bool:
+    """`inputs=` raises on a frozen parameter."""
+    return project.has_text("requires_grad", _FREEZES) or project.has_text("requires_grad_", _FREEZES)
+
+
+def _next_uses(project: Project, names: Names, call: cst.Call) -> Iterator[Event]:
+    """Up to the next backward pass."""
+    source = project.source_of(call)
+    for around in source.statements_around(call):
+        for statement in flow.statements_after(source, around):
+            for event in effects_of(project, names, statement).events:
+                if event.action is Action.ADD:
+                    return
+                yield event
+        if isinstance(source.parent(source.parents[around]), cst.For | cst.While):
+            return
+
+
+def _is_local_step(project: Project, event: Event, call: cst.Call) -> bool:
+    """A step whose optimizer the backward call can name too."""
+    source = project.source_of(call)
+    if event.optimizer is None or project.source_of(event.node).scope(event.node) is not source.scope(call):
+        return False
+    same_loops = set(source.loops_around(event.node)) <= set(source.loops_around(call))
+    is_there = event.target.is_known or event.branches <= source.branches_around(call)
+    return same_loops and is_there and not source.find(event.optimizer, cst.Call)
+
+
+def _listed(parts: Sequence[_Part], may_be_frozen: bool) -> str:
+    condition = " if p.requires_grad" if may_be_frozen else ""
+    if all(part.role is Role.OPTIMIZER for part in parts):
+        groups = " + ".join(f"{part.path}.param_groups" for part in parts)
+        return f'[p for group in {groups} for p in group["params"]{condition}]'
+    items = [_items(part) for part in parts]
+    is_single = len(items) == 1 and items[0].startswith("*")
+    if may_be_frozen:
+        return f"[p for p in {items[0][1:] if is_single else '[' + ', '.join(items) + ']'}{condition}]"
+    if is_single:
+        return parts[0].path if parts[0].role is Role.PARAMETER_LIST else f"list({items[0][1:]})"
+    return f"[{', '.join(items)}]"
+
+
+def _items(part: _Part) -> str:
+    """As it stands in a list display."""
+    if part.role is Role.NETWORK:
+        return f"*{part.path}.parameters()"
+    if part.role is Role.OPTIMIZER:
+        return f'*[p for group in {part.path}.param_groups for p in group["params"]]'
+    return part.path if part.role is Role.PARAMETER else f"*{part.path}"
+
+
+class _Speller:
+    def __init__(self, project: Project, training: Training, names: Names, call: cst.Call) -> None:
+        self._project, self._training, self._names = project, training, names
+        self._source = source = project.source_of(call)
+        self._scope = source.scope(call)
+        # The run saw one round. These may name another agent in the next.
+        self._varying: set[str | None] = set()
+        for loop in source.loops_around(call):
+            self._varying.update(map(syntax.dotted, syntax.targets(getattr(loop, "target", loop))))
+        if isinstance(self._scope, cst.FunctionDef):
+            self._varying.update(syntax.parameters(self._scope))
+
+    def of_optimizer(self, spelled: str, path: str) -> list[_Part]:
+        plain = self._as_built(path) if path == spelled else []
+        return plain or [_Part(spelled, Role.OPTIMIZER)]
+
+    def of_parameters(self, wanted: Parameters) -> tuple[list[_Part], Parameters]:
+        """Where the step is in another function, or is done by hand."""
+        frozen = self._training.frozen
+        for path, named in self._candidates():
+            if named.role is Role.OPTIMIZER and named.parameters - frozen == wanted:
+                return self.of_optimizer(path, path), named.parameters
+        if self._training.lines_stepped:
+            return [], frozenset()
+        return self._cover(wanted, self._candidates()), wanted
+
+    def _candidates(self) -> list[tuple[str, Named]]:
+        """An item with a constant index stays the same in every round, so it is left out."""
+        found = [(path, named) for path, named in self._names.items() if "[" not in path and named.parameters]
+        return sorted(found, key=lambda candidate: syntax.root(candidate[0]) not in self._varying)
+
+    def _as_built(self, optimizer: str) -> list[_Part]:
+        named = self._names[optimizer]
+        given = self._given_to(named.built_at)
+        if given is None:
+            return []
+        spelled = {name.value for name in self._project.source_of(given).find(given, cst.Name)}
+        root = syntax.root(optimizer)
+        candidates = []
+        for path, other in self._candidates():
+            is_alike = (syntax.root(path) in self._varying) == (root in self._varying)
+            if is_alike and syntax.last_name(path) in spelled:
+                candidates.append((path, other))
+        candidates.sort(key=lambda candidate: syntax.root(candidate[0]) != root)
+        if isinstance(given, cst.Name | cst.Attribute):  # the same list holds whatever was put into it
+            lists = [candidate for candidate in candidates if candidate[1].role is Role.PARAMETER_LIST]
+            if parts := self._cover(named.parameters, lists):
+                return parts
+        if not _is_fixed_list(self._project, given):
+            return []
+        return self._cover(
+            named.parameters, candidates or self._candidates() if root not in self._varying else candidates
+        )
+
+    def _given_to(self, built_at: Site | None) -> cst.BaseExpression | None:
+        """An optimizer's parameters, if the source shows them all in one place."""
+        project = self._project
+        built = project[built_at.unit].node_at(built_at, cst.Call) if built_at else None
+        given = syntax.argument(built, "params", 0) if built else None
+        if built is None or given is None or project.units_with("add_param_group"):
+            return None
+        source = project.source_of(built)
+        for other in cutting.unbuilt_optimizers(project, self._training):
+            is_rival = (
+                project.source_of(other) is source
+                and source.branches_around(built)
+                and source.scope(other) is source.scope(built)
+            )
+            if is_rival and source.code(other.args[0].value) != source.code(given.value):
+                return None
+        return given.value
+
+    def _cover(self, wanted: Parameters, candidates: Sequence[tuple[str, Named]]) -> list[_Part]:
+        """The fewest names that hold exactly these parameters."""
+        frozen = self._training.frozen
+        missing = wanted - frozen
+        parts = []
+        for path, named in sorted(candidates, key=lambda candidate: -len(candidate[1].parameters)):
+            own = named.parameters - frozen
+            if named.role in (Role.NETWORK, Role.PARAMETER_LIST, Role.PARAMETER) and own and own <= missing:
+                parts.append(_Part(path, named.role))
+                missing -= own
+        return parts if not missing and len(parts) <= _MOST_PARTS else []
+
+
+def _is_fixed_list(project: Project, node: cst.BaseExpression) -> bool:
     """Whether it always names the same networks, as `G.parameters()` does."""
     match node:
         case cst.Call() if syntax.callee(node) == "parameters":
-            return True
+            return not node.args and syntax.dotted(syntax.receiver(node)) is not None
         case cst.Call() if syntax.callee(node) in ("list", "chain"):
-            parts = [argument.value for argument in node.args]
+            return all(_is_fixed_list(project, argument.value) for argument in node.args)
         case cst.BinaryOperation():
-            parts = [node.left, node.right]
+            return _is_fixed_list(project, node.left) and _is_fixed_list(project, node.right)
         case cst.List() | cst.Tuple():
-            parts = [element.value for element in node.elements]
-        case _:
-            return False
-    return all(_is_fixed_list(part) for part in parts)
+            return all(_is_fixed_element(project, element) for element in node.elements)
+        case cst.Name():
+            made = list(defined.definitions(project, node))
+            is_changed = any(_may_grow(project, access) for access in uses.accesses(project, node))
+            return (
+                len(made) == 1
+                and isinstance(made[0], cst.BaseExpression)
+                and not is_changed
+                and _is_fixed_list(project, made[0])
+            )
+    return False
 
 
-def _only_trainable(listed: str) -> str:
-    if listed.endswith(" if p.requires_grad]"):
-        return listed
-    if listed.startswith("[p for "):
-        return f"{listed[:-1]} if p.requires_grad]"
-    return f"[p for p in {re.sub(r'^list[(](.*)[)]$', lambda match: match[1], listed)} if p.requires_grad]"
+def _is_fixed_element(project: Project, element: cst.BaseElement) -> bool:
+    if isinstance(element, cst.StarredElement):
+        return _is_fixed_list(project, element.value)
+    return syntax.dotted(element.value) is not None
 
 
-def _of_next_step(source: Source, call: cst.Call) -> list[str]:
-    """The run knows optimizers only by plain names. The source also shows `optimizers[key].step()`."""
-    for own in source.statements_around(call)[:1]:
-        block = source.block_of(own)
-        for node in (node for statement in block[block.index(own) + 1 :] for node in source.walk(statement)):
-            match node:
-                case cst.Call(
-                    func=cst.Attribute(value=cst.Subscript() as owner, attr=cst.Name(value="step"))
-                ):
-                    return [f'[p for group in {source.code(owner)}.param_groups for p in group["params"]]']
-    return []
+def _may_grow(project: Project, access: cst.CSTNode) -> bool:
+    parent = project.parent(access)
+    return isinstance(parent, cst.Attribute) and parent.attr.value in operations.ADD_ONE | operations.ADD_MANY

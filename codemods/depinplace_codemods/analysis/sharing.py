@@ -1,183 +1,263 @@
-"""Decides whether anything else can see a write, and so whether a repair may hide it.
+"""The argument for hiding a write: nothing else, anywhere in the project, can read that memory afterwards.
 
-One run proves one path. The run says which names held the tensor; the source says which of them, and which
-names on the paths not taken, may be read afterwards.
+The tensor has to be new on every path, it must not have been handed to anyone who may keep it, and no other
+name for it may be read again. If it is an argument, all that has to hold at every call of the function.
 """
 
 from __future__ import annotations
 
-from enum import Enum
+import functools
+from collections.abc import Iterator, Sequence
 
 import libcst as cst
 
-from depinplace_codemods.analysis import flow
-from depinplace_codemods.analysis.aliases import aliases, may_pass_on, origins
-from depinplace_codemods.facts.faults import Fault, Kind, Stack
+from depinplace_codemods.analysis import flow, hooks, uses
+from depinplace_codemods.analysis.aliases import LOOP_ITEMS, Memory, State, Value, overlap
+from depinplace_codemods.analysis.behaviour import aliases_in, behaviour, keeps_to_itself
+from depinplace_codemods.edits import Obstacle
+from depinplace_codemods.facts.faults import Fault, Frame, Kind
 from depinplace_codemods.source import syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
+from depinplace_codemods.source.tree import Function
 
-DOUBTFUL_RANK = 2.9  # after every repair that keeps the write visible
-
-
-class Sharing(Enum):
-    PRIVATE = "private"
-    DOUBTFUL = (
-        "doubtful"  # a parameter that no known caller reads, in a function that may write it on purpose
-    )
-    SHARED = "shared"
-
-    def rank(self, when_private: float) -> float:
-        return when_private if self is Sharing.PRIVATE else DOUBTFUL_RANK
+HOLDS = "nothing else in the project can read the tensor that was written"
+_REFUSED = (Kind.LEAF, Kind.VIEW, Kind.EXPANDED)
 
 
-def sharing(
-    fault: Fault,
-    project: Project,
-    write: cst.CSTNode,
-    target: cst.BaseExpression,
-    rebinds: bool,
-    depth: int = 0,
-) -> Sharing:
-    """`write` is the node, in the frame at `depth`, that changes `target`.
+class Sharing:
+    """Looks for whoever may see the write of one fault. None means that nobody can."""
 
-    With `rebinds`, the repair gives the target's own name the new value.
-    """
-    frame = fault.written[depth]
-    source = project[frame.site.unit]
-    statement = source.enclosing(write, cst.BaseSmallStatement)
+    def __init__(self, fault: Fault, project: Project) -> None:
+        self._fault, self._project = fault, project
+        self._asked: set[cst.Param] = set()
+
+    def of_write(
+        self, write: cst.CSTNode, target: cst.BaseExpression, rebinds: bool, depth: int = 0
+    ) -> Obstacle | None:
+        """`write`, in the frame at `depth`, changes `target`. With `rebinds`, the edit gives it the new value."""
+        own = syntax.base_name(target) if rebinds else None
+        self._asked.clear()
+        return self._in_scope(write, target, own) or self._in_the_run(
+            self._fault.written[depth:], write, target, own
+        )
+
+    def of_result(self, call: cst.BaseExpression, frames: Sequence[Frame]) -> Obstacle | None:
+        """For a copy of what `call` returns, which takes all later writes out of the sight of earlier holders."""
+        self._asked.clear()
+        obstacle = self._in_scope(call, call, None)
+        if obstacle is None and self._fault.saved_result:
+            obstacle = self._operand_in_the_run(frames, call)
+        return obstacle
+
+    def of_argument(self, call: cst.Call, argument: cst.BaseExpression) -> Obstacle | None:
+        """For a call that will no longer write to its argument."""
+        self._asked.clear()
+        return self._at_call(call, argument)
+
+    def _obstacle(self, reason: str, node: cst.CSTNode, is_reader: bool = False) -> Obstacle:
+        return Obstacle(reason, self._project.site_of(node), is_reader)
+
+    def _in_scope(self, write: cst.CSTNode, target: cst.BaseExpression, own: str | None) -> Obstacle | None:
+        source = self._project.source_of(write)
+        aliases = aliases_in(self._project, source.scope(write))
+        if aliases is None or target not in aliases.at:
+            return self._obstacle("this code could not be followed", write)
+        value, state = aliases.at[target]
+        value = frozenset(memory for memory in value if not memory.is_container)
+        spelled = source.brief(target)
+        for name in _names_for(value, state, own):
+            if name.startswith(LOOP_ITEMS):
+                return self._obstacle(f"`{spelled}` is an item of what a loop runs over", write)
+            if reader := reader_of(self._project, write, name):
+                return self._obstacle(
+                    f"`{name}` may be the same tensor, and is read again", reader, is_reader=True
+                )
+        for memory in sorted(value, key=lambda memory: source.start(memory.origin)):
+            if memory.is_outside and not self._is_own_leaf(memory, own):
+                return self._obstacle(f"`{spelled}` may be a tensor that is held elsewhere", memory.origin)
+            for escaped, where in state.escaped.items():
+                if escaped.overlaps(memory):
+                    return self._obstacle(f"`{spelled}` is handed to code that may keep it", where)
+            if isinstance(memory.origin, cst.Param) and (obstacle := self._in_callers(memory.origin)):
+                return obstacle
+        return self._in_hooks(aliases.at, value, write)
+
+    def _is_own_leaf(self, memory: Memory, own: str | None) -> bool:
+        """A write to a leaf is refused on every path, so nobody can have relied on it."""
+        if self._fault.kind is not Kind.LEAF or not isinstance(memory.origin, cst.Call):
+            return False
+        flag = syntax.keyword(memory.origin, "requires_grad")
+        return flag is not None and syntax.dotted(flag.value) == "True"
+
+    def _in_hooks(
+        self, at: dict[cst.CSTNode, tuple[Value, State]], value: Value, write: cst.CSTNode
+    ) -> Obstacle | None:
+        """A hook sees what a layer is given and what it returns."""
+        if self._fault.kind in _REFUSED or not hooks.any_keeps(self._project):
+            return None  # where PyTorch refuses the write, no hook has ever seen it
+        for node, (result, _) in at.items():
+            if not isinstance(node, cst.Call):
+                continue
+            passing = result.union(*(at[argument.value][0] for argument in node.args))
+            if not overlap(passing, value) or not self._may_precede(node, write):
+                continue
+            if registration := hooks.hook_that_keeps(self._project, node):
+                return self._obstacle("a forward hook may keep the tensor", registration)
+        return None
+
+    def _may_precede(self, node: cst.CSTNode, write: cst.CSTNode) -> bool:
+        source = self._project.source_of(write)
+        return source.start(node) < source.end(write) or bool(source.loops_around(write))
+
+    def _in_callers(self, parameter: cst.Param) -> Obstacle | None:
+        if parameter in self._asked:
+            return None
+        self._asked.add(parameter)
+        project = self._project
+        function = project.source_of(parameter).scope(parameter)
+        assert isinstance(function, Function)
+        name = parameter.name.value
+        if parameter.default is not None and not syntax.is_constant(parameter.default):
+            return self._obstacle(f"the default of `{name}` outlives the call", parameter)
+        callers = uses.callers_outside(project, function, functools.partial(keeps_to_itself, project))
+        refused_calls = self._calls_that_ran() if self._fault.kind is Kind.LEAF else set()
+        for use in callers.calls:
+            for argument in uses.arguments_for(project, parameter, use):
+                if use.call not in refused_calls and (obstacle := self._at_call(use.call, argument.value)):
+                    return obstacle
+        if callers.lost_at and self._fault.kind is not Kind.LEAF:
+            return self._obstacle(
+                f"`{name}` is an argument, and not all the callers are known", callers.lost_at
+            )
+        return None
+
+    def _calls_that_ran(self) -> set[cst.CSTNode | None]:
+        """These pass the leaf, so for them the write has never worked."""
+        return {self._project[frame.site.unit].node_at(frame.site, cst.Call) for frame in self._fault.written}
+
+    def _at_call(self, call: cst.Call, argument: cst.BaseExpression) -> Obstacle | None:
+        return self._in_scope(call, argument, None)
+
+    def _in_the_run(
+        self, frames: Sequence[Frame], write: cst.CSTNode, target: cst.BaseExpression, own: str | None
+    ) -> Obstacle | None:
+        """The names that really held the memory. They catch what the source's argument assumed wrongly."""
+        project = self._project
+        if self._fault.kind is Kind.LEAF:
+            return None
+        aliases = aliases_in(project, project.source_of(write).scope(write))
+        assert aliases is not None
+        value, state = aliases.at[target]
+        wholes = {memory.whole for memory in value}
+        for name in sorted(frames[0].names - {own}):
+            is_followed = any(memory.whole in wholes for memory in state.names.get(name, ()))
+            if not is_followed and not _is_part(own, name) and (reader := reader_of(project, write, name)):
+                return self._obstacle(
+                    f"`{name}` is the same tensor, and is read again", reader, is_reader=True
+                )
+        return self._callers_in_the_run(frames[1:], own, write)
+
+    def _callers_in_the_run(
+        self, callers: Sequence[Frame], own: str | None, write: cst.CSTNode
+    ) -> Obstacle | None:
+        attribute = own[own.index(".") :] if own and "." in own else None
+        for frame in callers:
+            call = self._project[frame.site.unit].first_node_at(frame.site)
+            for name in sorted(frame.names):
+                if attribute and name.endswith(attribute):
+                    continue
+                if reader := reader_of(self._project, call, name) if call else write:
+                    return self._obstacle(
+                        f"the caller's `{name}` is the same tensor, and is read again", reader, True
+                    )
+        if self._fault.write and self._fault.write.on_entry_input:
+            return self._obstacle("the tensor is the model's input, which its caller holds", write)
+        return None
+
+    def _operand_in_the_run(self, frames: Sequence[Frame], call: cst.BaseExpression) -> Obstacle | None:
+        """The run may show that the saved result was an operand after all."""
+        for name in sorted(frames[0].names):
+            if name in flow.reads(self._project.source_of(call), call) and (
+                reader := reader_of(self._project, call, name)
+            ):
+                return self._obstacle(
+                    f"`{name}` is the same tensor, and is read again", reader, is_reader=True
+                )
+        is_operand = (
+            isinstance(call, cst.Call) and bool(behaviour(self._project, call).returns) and frames[0].names
+        )
+        return self._callers_in_the_run(frames[1:], None, call) if is_operand else None
+
+
+def _names_for(value: Value, state: State, own: str | None) -> Iterator[str]:
+    for name, held in state.names.items():
+        if name != own and overlap(held, value):
+            yield name
+
+
+def _is_part(own: str | None, name: str) -> bool:
+    return own is not None and (own.startswith(f"{name}.") or name.startswith(f"{own}."))
+
+
+def reader_of(project: Project, write: cst.CSTNode, name: str) -> cst.CSTNode | None:
+    """Code that may read the tensor behind a name once `write` has run."""
+    source = project.source_of(write)
     scope = source.scope(write)
-    made_by = origins(source, target)
-    own = syntax.dotted(syntax.base(target))
-    others = aliases(source, target) | frame.names | {own or ""}
-    others -= {"", *_other_pieces(fault, source, statement, own)}
-    if any(is_seen(source, write, alias) for alias in others - ({own} if rebinds else set())):
-        return Sharing.SHARED
-    arguments = set(syntax.parameters(scope)) if isinstance(scope, cst.FunctionDef | cst.Lambda) else set()
-    outside = {origin for origin in made_by if isinstance(origin, str)}
-    if not isinstance(scope, cst.Module):  # a local that no path has bound yet comes from nowhere
-        outside -= flow.local_names(source, scope) - arguments
-    if fault.kind is Kind.LEAF:  # the write could never reach the leaf, so callers lose nothing
-        return Sharing.PRIVATE if outside <= arguments | frame.names - {""} else Sharing.SHARED
-    if (
-        outside - arguments
-        or (fault.write and fault.write.on_entry_input)
-        or _callers_see(fault.written[depth + 1 :], project, own)
-    ):
-        return Sharing.SHARED
-    if not outside:
-        return Sharing.PRIVATE
-    if _other_callers_see(fault, project, depth, scope, outside):
-        return Sharing.SHARED
-    return _intent(fault, source, write, own, rebinds)
-
-
-def is_seen(source: Source, write: cst.CSTNode, name: str) -> bool:
-    """Whether the tensor behind a name may be read once `write` has run."""
     statement = source.enclosing(write, (cst.BaseSmallStatement, cst.BaseCompoundStatement))
-    scope = source.scope(write)
-    if "." in name or statement is None or name not in flow.local_names(source, scope):
-        return True  # state that outlives the function
+    if isinstance(scope, cst.Lambda):
+        is_read = name not in syntax.parameters(scope) or name in flow.reads_outside(
+            source, scope.body, write
+        )
+        return scope if is_read else None
+    if statement is None or name not in flow.local_names(source, scope):
+        return _mention(source, write, name)  # it outlives the function
     if write is not statement and name in flow.reads_outside(source, statement, write):
-        return True
-    if isinstance(scope, cst.Lambda) or isinstance(statement, cst.Return) or flow.binds(statement, name):
-        return False
-    return flow.is_read_after(source, statement, name)
+        return statement
+    if _is_repeated(source, write, statement) and not _is_comprehension_variable(source, write, name):
+        return statement
+    if isinstance(statement, cst.Return) or flow.binds(statement, name):
+        return None
+    reader = flow.reader_after(source, statement, name)
+    if reader is None and isinstance(scope, cst.Module):
+        return _reader_elsewhere(project, source, name)
+    return reader
 
 
-def _other_pieces(fault: Fault, source: Source, statement: cst.CSTNode | None, own: str | None) -> set[str]:
-    """`b` in `a, b = x.chunk(2)`: the same storage, and none of the same elements."""
-    defined = flow.definition(source, statement, own) if statement and own else None
-    if (
-        defined is None
-        or not isinstance(defined[1], cst.Call)
-        or syntax.callee(defined[1]) not in syntax.PIECES
-    ):
-        return set()
-    assert isinstance(defined[0], cst.SimpleStatementLine)
-    pairs = (pair for small in defined[0].body for pair in syntax.bindings(small))
-    return {syntax.dotted(name) or "" for name, value in pairs if value is defined[1]} - {own}
+def _mention(source: Source, write: cst.CSTNode, name: str) -> cst.CSTNode:
+    """The next place that spells a name, or else the write itself."""
+    for occurrence in source.occurrences(syntax.last_name(name)):
+        if source.start(occurrence) > source.end(write):
+            return occurrence
+    return write
 
 
-def _callers_see(callers: Stack, project: Project, own: str | None = None) -> bool:
-    attribute = f".{own.partition('.')[2]}" if own and "." in own else None
-    for frame in callers:
-        held = {name for name in frame.names if not (attribute and name.endswith(attribute))}
-        if not held:
-            continue
-        source = project[frame.site.unit]
-        call = next(iter(source.nodes_at(frame.site)), None)
-        if call is None or any(is_seen(source, call, name) for name in held):
-            return True
-    return False
+def _is_repeated(source: Source, write: cst.CSTNode, statement: cst.CSTNode) -> bool:
+    """In a comprehension, the next round reads the name again."""
+    comprehension = source.enclosing(write, cst.BaseComp)
+    return comprehension is not None and statement in source.ancestors(comprehension)
 
 
-def _other_callers_see(
-    fault: Fault, project: Project, depth: int, scope: cst.CSTNode, written: set[str]
-) -> bool:
-    """Looks at every call that is spelled like the one that ran, or that names the function."""
-    if not isinstance(scope, cst.FunctionDef):
-        return False
-    names = syntax.parameters(scope)
-    names = names[1:] if names[:1] in (["self"], ["cls"]) else names
-    source = project[fault.written[depth].site.unit]
-    name = scope.name.value
-    # Every module has these, so a call in another file says nothing about this one.
-    elsewhere = [] if name in ("forward", "__call__", "__init__") else project.calling(name)
-    calls = [
-        (where, call)
-        for where in dict.fromkeys([source, *elsewhere])
-        for call in where.calls
-        if syntax.callee(call) == name
-    ]
-    for frame in fault.written[depth + 1 : depth + 2]:
-        caller = project[frame.site.unit]
-        if (ran := caller.node_at(frame.site, cst.Call)) and (spelling := syntax.dotted(ran.func)):
-            owner = caller.enclosing(ran, cst.ClassDef)
-            alike = (call for call in caller.calls if syntax.dotted(call.func) == spelling)
-            calls += [(caller, call) for call in alike if caller.enclosing(call, cst.ClassDef) is owner]
-    for where, call in calls:
-        given = (syntax.argument(call, name, names.index(name)) for name in written if name in names)
-        if any(argument_is_seen(where, call, argument.value) for argument in given if argument):
-            return True
-    return False
-
-
-def argument_is_seen(source: Source, call: cst.Call, argument: cst.BaseExpression) -> bool:
-    """Whether a write to an argument, made by the call, may be read by the caller."""
-    holders = aliases(source, argument)
-    holders |= {syntax.dotted(part) or "" for part in syntax.shared_parts(argument)}
-    return any(is_seen(source, call, alias) for alias in holders - {""})
-
-
-def saves_shared_operand(fault: Fault, project: Project, node: cst.CSTNode, depth: int) -> bool:
-    """Whether a call saved its result, which is or may be an operand that other names still show.
-
-    A copy of the operand would hide this call's write from them, and a copy of the result the later ones.
-    """
-    if not fault.saved_result or not isinstance(node, cst.Call):
-        return False
-    frame = fault.saved[depth]
-    source = project[frame.site.unit]
-    given = filter(None, (syntax.subject(node), *(argument.value for argument in node.args)))
-    operands = [operand for operand in given if syntax.dotted(syntax.base(operand)) in frame.names]
-    operands += [argument.value for argument in node.args[:1] if may_pass_on(source, node)]
-    is_callers = (fault.write and fault.write.on_entry_input) or _callers_see(
-        fault.saved[depth + 1 :], project
+def _is_comprehension_variable(source: Source, write: cst.CSTNode, name: str) -> bool:
+    comprehension = source.enclosing(write, cst.BaseComp)
+    assert comprehension is not None
+    return any(
+        name in map(syntax.dotted, syntax.targets(loop.target))
+        for loop in source.find(comprehension, cst.CompFor)
     )
-    return any(is_callers or argument_is_seen(source, node, operand) for operand in operands)
 
 
-def _intent(fault: Fault, source: Source, write: cst.CSTNode, own: str | None, rebinds: bool) -> Sharing:
-    """A function that hands the new value on does not count on its caller to see the write."""
-    scope = source.scope(write)
-    results = [node.value for node in source.walk(scope) if isinstance(node, cst.Return) and node.value]
-    if not results and not isinstance(scope, cst.Lambda):
-        return Sharing.SHARED
-    returned = {syntax.dotted(part) for result in results for part in syntax.shared_parts(result)}
-    reused = own is not None and flow.assigns(source, scope, own)
-    handed_on = not rebinds or reused or own in returned or fault.kind is Kind.SILENT
-    return Sharing.PRIVATE if handed_on else Sharing.DOUBTFUL
+def _reader_elsewhere(project: Project, source: Source, name: str) -> cst.CSTNode | None:
+    """Another cell of the notebook, or a file that imports the global."""
+    for cell in project.other_cells(source.unit, name):
+        if reader := flow.first_reader(cell, cell.module.body, name):
+            return reader
+    for other in project.mentioning(name, rf"import\b[^\n]*\b{name}\b") if source.unit.cell is None else ():
+        for statement in other.find(other.module, cst.ImportFrom):
+            module = "." * len(statement.relative) + (syntax.dotted(statement.module) or "")
+            if name in flow.reads(other, statement) and source in project.modules(module, other.unit):
+                return statement
+    return None
 
 
 def can_rebind(source: Source, write: cst.CSTNode, target: cst.BaseExpression) -> bool:
@@ -186,13 +266,3 @@ def can_rebind(source: Source, write: cst.CSTNode, target: cst.BaseExpression) -
     if path is None or (isinstance(target, cst.Attribute) and syntax.viewed(target)):
         return False
     return "." in path or path in flow.own_names(source, source.scope(write))
-
-
-def rest_of_block(source: Source, node: cst.CSTNode) -> range:
-    """The lines that are sure to run after a node."""
-    around = source.statements_around(node)
-    return (
-        range(source.start(node)[0], source.last_line(source.block_of(around[0])[-1]) + 1)
-        if around
-        else range(0)
-    )

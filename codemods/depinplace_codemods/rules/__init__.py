@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from depinplace_codemods.analysis import crossing, ordering
 from depinplace_codemods.edits import Edit
 from depinplace_codemods.facts.faults import Fault, Kind
 from depinplace_codemods.rules import (
@@ -24,6 +25,8 @@ from depinplace_codemods.rules import (
     move_update,
     no_grad,
     out_argument,
+    recompute_forward,
+    retain_graph,
     saved_tensor_hooks,
     split_backward,
     split_loop,
@@ -36,7 +39,7 @@ from depinplace_codemods.source.project import Project, deep_recursion
 Rule = Callable[[Fault, Project], Iterator[Edit]]
 
 _SAVED = {Kind.OVERWRITTEN, Kind.SILENT, Kind.ORDER}
-_WRITES = {Kind.OVERWRITTEN, Kind.SILENT, Kind.LEAF, Kind.VIEW, Kind.EXPANDED}
+_WRITES = {Kind.OVERWRITTEN, Kind.SILENT, Kind.LEAF, Kind.VIEW, Kind.EXPANDED, Kind.INFERENCE_WRITE}
 
 RULES: tuple[tuple[Rule, set[Kind]], ...] = (
     (hook_return.hook_return, _WRITES),
@@ -45,20 +48,22 @@ RULES: tuple[tuple[Rule, set[Kind]], ...] = (
     (functional_flag.functional_flag, _WRITES),
     (layer_flag.layer_flag, _WRITES),
     (out_argument.out_argument, _WRITES),
-    (copy_operand.copy_operand, _SAVED),
+    (copy_operand.copy_operand, _SAVED | {Kind.INFERENCE_SAVED}),
     (copy_result.copy_result, _SAVED | {Kind.VIEW, Kind.EXPANDED}),
     (copy_leaf.copy_leaf, {Kind.LEAF}),
     (copy_before_write.copy_before_write, _WRITES),
     (write_back.write_back, {Kind.OVERWRITTEN}),
     (writable_views.writable_views, {Kind.VIEW}),
-    (detach_foreign.detach_foreign, _SAVED),
+    (retain_graph.retain_graph, {Kind.FREED}),
+    (detach_foreign.detach_foreign, _SAVED | {Kind.FREED}),
     (limit_backward.limit_backward, _SAVED),
     (move_update.move_update, _SAVED),
     (split_loop.split_loop, _SAVED),
     (gradients_first.gradients_first, _SAVED),
     (split_backward.split_backward, _SAVED),
     (saved_tensor_hooks.saved_tensor_hooks, _SAVED),
-    (cut_graph.cut_graph, {Kind.STALE}),
+    (cut_graph.cut_graph, {Kind.STALE, Kind.FREED}),
+    (recompute_forward.recompute_forward, {Kind.ORDER, Kind.SILENT}),
     (no_grad.no_grad, {Kind.PARAMETER}),
 )
 
@@ -69,21 +74,24 @@ def name_of(rule: Rule) -> str:
 
 @deep_recursion()
 def candidates(fault: Fault, project: Project) -> list[Edit]:
-    """Every edit that might repair a fault, best first."""
-    edits = [
-        replace(e, rule=name_of(rule))
-        for rule, kinds in RULES
-        if fault.kind in kinds
-        for e in rule(fault, project)
-    ]
-    if any(edit.limits_backward for edit in edits) and _may_lose_gradients(fault, project):
-        edits = [edit for edit in edits if not edit.limits_backward]
-    return list(dict.fromkeys(sorted(edits, key=lambda edit: edit.rank)))
+    """Every edit that might repair a fault, best first. Those with an obstacle are not proved."""
+    edits = []
+    for rule, kinds in RULES:
+        if fault.kind in kinds:
+            edits += _edits_of(rule, fault, project)
+    edits.sort(key=lambda edit: (edit.rank, edit.loops, edit.obstacle is not None))
+    return list(dict.fromkeys(edits))
 
 
-def _may_lose_gradients(fault: Fault, project: Project) -> bool:
-    """Whether a step on another path may use what a limited backward pass leaves out."""
-    found = ordering.meeting(fault, project)
-    if found and crossing.may_accumulate(fault, found.source, found.block, found.block[found.write]):
-        return True
-    return ordering.feeds_unreached_step(fault, project)
+def _edits_of(rule: Rule, fault: Fault, project: Project) -> list[Edit]:
+    """A rule that fails is reported, and leaves the fault to the others."""
+    try:
+        return [replace(edit, rule=name_of(rule)) for edit in rule(fault, project)]
+    except Exception as error:
+        project.answers.clear()  # some are only half worked out
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        project.failures.append(
+            f"The rule {name_of(rule)} was left out, as it failed on this code with {error!r} "
+            f"({os.path.basename(place.filename)}:{place.lineno}). That is a bug in depinplace."
+        )
+        return []

@@ -7,43 +7,49 @@ from collections.abc import Iterator
 import libcst as cst
 
 from depinplace_codemods.analysis import flow
-from depinplace_codemods.edits import Edit
+from depinplace_codemods.edits import Change, Edit
 from depinplace_codemods.facts.faults import Fault, Frame
+from depinplace_codemods.ranks import Rank
 from depinplace_codemods.source import syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
+from depinplace_codemods.source.tree import Statement
+
+_HOLDS = "PyTorch refuses a write to the leaf on every path, and the copy is made before any view of it"
 
 
 def copy_leaf(fault: Fault, project: Project) -> Iterator[Edit]:
-    for depth, frame in enumerate(fault.written):
+    for frame in fault.written:
         source = project[frame.site.unit]
-        for node in source.nodes_at(frame.site)[:1]:
-            for name in sorted(frame.holders or ()):
-                if edit := _copy(source, node, name, frame, 2 + depth / 10):
-                    yield edit
+        write = source.first_node_at(frame.site)
+        for name in sorted(frame.holders or ()) if write else ():
+            assert write is not None
+            if changes := _copy(source, write, name, frame):
+                yield Edit(changes, f"write to a differentiable copy of `{name}`", Rank.COPY, _HOLDS)
 
 
-def _copy(source: Source, write: cst.CSTNode, name: str, frame: Frame, rank: float) -> Edit | None:
-    description = f"write to a differentiable copy of `{name}`"
+def _copy(source: Source, write: cst.CSTNode, name: str, frame: Frame) -> tuple[Change, ...]:
+    copy = f"{name} = {name}.clone()"
     first_view = None
     for statement in flow.earlier_statements(source, write):
         if not isinstance(statement, cst.SimpleStatementLine):
             continue
-        pairs = [pair for small in statement.body for pair in syntax.bindings(small)]
-        value = next((value for target, value in pairs if syntax.dotted(target) == name), None)
-        if name in flow.reads(source, statement) | {name if value else ""} and "requires_grad" in source.code(
-            statement
-        ):
-            if value is not None:
-                return Edit(source.call_method(value, "clone()"), description, rank)
-            return Edit((source.lines_after(statement, f"{name} = {name}.clone()"),), description, rank)
-        if value is not None:
+        bound = {syntax.dotted(target): value for target, value in syntax.bindings(statement)}
+        is_about_name = (
+            name in bound or name in flow.reads(source, statement) or f"{name}.requires_grad" in bound
+        )
+        if is_about_name and _switches_gradient_on(source, statement):
+            if name in bound:
+                return source.call_method(bound[name], "clone()")
+            return (source.lines_after(statement, copy),)
+        if name in bound:
             break
-        if any(
-            syntax.dotted(t) in (frame.holders or ()) and syntax.dotted(syntax.base(v)) == name
-            for t, v in pairs
-        ):
+        if any(view in frame.names and syntax.base_name(value) == name for view, value in bound.items()):
             first_view = statement
-    if first_view is not None and name.isidentifier() and name in flow.own_names(source, source.scope(write)):
-        return Edit((source.lines_before(first_view, f"{name} = {name}.clone()"),), description, rank + 0.05)
-    return None
+    if first_view is not None and name in flow.own_names(source, source.scope(write)):
+        return (source.lines_before(first_view, copy),)
+    return ()
+
+
+def _switches_gradient_on(source: Source, statement: Statement) -> bool:
+    return any(name.value in ("requires_grad", "requires_grad_") for name in source.find(statement, cst.Name))

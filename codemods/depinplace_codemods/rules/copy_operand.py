@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import libcst as cst
 
-from depinplace_codemods.analysis import flow
-from depinplace_codemods.analysis.sharing import is_seen, saves_shared_operand
-from depinplace_codemods.edits import Edit, Splice
+from depinplace_codemods.analysis import definitions as defined
+from depinplace_codemods.analysis import flow, hooks, sharing, tensors
+from depinplace_codemods.analysis.behaviour import behaviour
+from depinplace_codemods.analysis.values import values
+from depinplace_codemods.edits import Change, Edit, Obstacle
 from depinplace_codemods.facts.faults import Fault, Frame, Kind
+from depinplace_codemods.ranks import Rank
 from depinplace_codemods.source import syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
+from depinplace_codemods.source.tree import Statement
 
 _OPERATIONS = (cst.Call, cst.BinaryOperation, cst.Subscript, cst.AugAssign)
-_PER_LOOP = 0.1  # a copy outside a loop is made once
+_HOLDS = "the write stays as it is, and the operation neither writes, keeps nor returns what is copied"
 
 
 def copy_operand(fault: Fault, project: Project) -> Iterator[Edit]:
@@ -25,42 +29,117 @@ def copy_operand(fault: Fault, project: Project) -> Iterator[Edit]:
         nodes = [node for node in source.nodes_at(frame.site) if isinstance(node, _OPERATIONS)]
         is_exact = frame.site.column is not None
         if (
-            frame.site.span in write_sites
-            and is_exact
+            is_exact
+            and frame.site.span in write_sites
             and not (depth == 0 and nodes and _writes_itself(nodes[0]))
         ):
             return  # the write is inside this call, and a copy of its argument would hide it
-        if nodes and saves_shared_operand(fault, project, nodes[0], depth):
-            return
-        operands = [
-            operand for node in nodes if is_exact or not _only_views(node) for operand in _operands(node)
-        ]
-        holders = frame.holders if frame.holders is not None else _holders_by_write(fault, project, frame)
-        named = [operand for operand in operands if _holds(operand, holders)]
-        loops = len(source.loops_around(nodes[0])) if nodes else 0
-        # A parameter is better updated later than copied at every step.
-        rank = (3.9 if fault.kind is Kind.ORDER else 2.5 if fault.saved_result else 2) + min(
-            loops, 3
-        ) * _PER_LOOP
-        if named:
-            copies = tuple(change for operand in named for change in _copy(source, operand, holders))
-            yield Edit(
-                copies, f"let the operation save a copy of `{source.brief(named[0])}`", rank + depth / 100
+        operands: dict[cst.BaseExpression, cst.CSTNode] = {}
+        for node in nodes:
+            if is_exact or not _only_views(node):
+                operands.update(dict.fromkeys(_operands(node), node))
+        yield from _in_frame(fault, project, frame, operands, depth)
+
+
+def _in_frame(
+    fault: Fault, project: Project, frame: Frame, operands: dict[cst.BaseExpression, cst.CSTNode], depth: int
+) -> Iterator[Edit]:
+    holders = frame.holders if frame.holders is not None else _holders_by_write(fault, project, frame)
+    named = {operand: node for operand, node in operands.items() if _holds(operand, holders)}
+    if named:
+        rank = Rank.COPY_PARAMETER if fault.kind is Kind.ORDER else Rank.COPY
+        rank = Rank.LIKELY_COPY if fault.saved_result else rank
+        yield _edit(project, named, holders, rank)
+        if len(named) == 1:
+            yield from _at_definition(fault, project, next(iter(named)), rank)
+        return
+    is_update = fault.write is not None and fault.write.is_update
+    may_guess = depth == 0 and not fault.saved_result and not is_update
+    for operand, node in operands.items():
+        is_unnamed = isinstance(syntax.base(operand), cst.Call) or (
+            frame.holders is None and _may_be_tensor(operand)
+        )
+        if _wraps_array(operand) or (may_guess and is_unnamed):
+            yield _edit(project, {operand: node}, holders, Rank.LIKELY_COPY)
+
+
+def _edit(
+    project: Project, operands: dict[cst.BaseExpression, cst.CSTNode], holders: frozenset[str], rank: Rank
+) -> Edit:
+    first = next(iter(operands))
+    source = project.source_of(first)
+    changes: list[Change] = []
+    obstacle = None
+    for operand, node in operands.items():
+        obstacle = obstacle or _obstacle(project, node, operand)
+        name = source.code(operand)
+        if f"{syntax.dotted(operand)}[]" in holders:
+            changes += _copy_items(project, operand)
+            rank = max(rank, Rank.GUARDED_COPY)
+        elif tensors.is_tensor(project, operand):
+            changes += source.call_method(operand, "clone()")
+        elif source.is_one_line(operand) and not source.find(operand, cst.Call):
+            changes += _guarded(source, operand, f".clone() if torch.is_tensor({name}) else {name}")
+            rank = max(rank, Rank.GUARDED_COPY)
+        else:
+            changes += source.call_method(operand, "clone()")
+            obstacle = obstacle or Obstacle(
+                f"`{source.brief(operand)}` may be no tensor", source.site_of(operand)
             )
-            yield from _at_definition(fault, source, named, rank + 0.02)
-        elif wrapped := next(filter(_wraps_array, operands), None):
-            yield Edit(
-                source.call_method(wrapped, "clone()"),
-                f"let the operation save a copy of `{source.brief(wrapped)}`",
-                2.7,
-            )
-        elif depth == 0 and not fault.saved_result and not (fault.write and fault.write.is_update):
-            for operand in operands:
-                if isinstance(syntax.base(operand), cst.Call) or (
-                    frame.holders is None and _may_be_tensor(operand)
-                ):
-                    description = f"let the operation save a copy of `{source.brief(operand)}`"
-                    yield Edit(source.call_method(operand, "clone()"), description, 2.8)
+    description = f"let the operation save a copy of `{source.brief(first)}`"
+    return Edit(tuple(changes), description, rank, _HOLDS, obstacle, loops=len(source.loops_around(first)))
+
+
+def _guarded(source: Source, operand: cst.BaseExpression, tail: str) -> tuple[Change, ...]:
+    if isinstance(source.parent(operand), cst.Arg | cst.Element):
+        return *source.import_torch(), source.suffix(operand, tail)
+    return *source.import_torch(), source.prefix(operand, "("), source.suffix(operand, f"{tail})")
+
+
+def _copy_items(project: Project, container: cst.BaseExpression) -> tuple[Change, ...]:
+    """A recurrent state is often None at first."""
+    source = project.source_of(container)
+    name = source.code(container)
+    is_sure = all(isinstance(value, cst.Tuple) for value in values(project, container))
+    closing = ")" if is_sure else f") if isinstance({name}, tuple) else {name}"
+    return source.prefix(container, "tuple(t.clone() for t in "), source.suffix(container, closing)
+
+
+def _obstacle(project: Project, node: cst.CSTNode, operand: cst.BaseExpression) -> Obstacle | None:
+    """A copy would hide what the call does to the operand, or hide later writes from what it hands on."""
+    if not isinstance(node, cst.Call):
+        return None
+    source = project.source_of(node)
+    does = behaviour(project, node)
+    spellings = set(source.ancestors(operand))  # an operand may stand in a tuple
+    name = source.brief(operand)
+    if does.writes & spellings:
+        return Obstacle(f"the call may write to `{name}`", source.site_of(node))
+    if does.keeps & spellings:
+        return Obstacle(f"the call may keep `{name}`", source.site_of(node))
+    if does.returns & spellings and not _is_used_up(project, node):
+        return Obstacle(f"the call may return `{name}` itself", source.site_of(node))
+    if registration := hooks.hook_that_keeps(project, node):
+        return Obstacle(f"a forward hook may keep `{name}`", project.site_of(registration))
+    return None
+
+
+def _is_used_up(project: Project, node: cst.BaseExpression) -> bool:
+    """Whether the code around an expression only computes with it."""
+    parent = project.parent(node)
+    if isinstance(parent, cst.BinaryOperation | cst.AugAssign):
+        return True
+    if isinstance(parent, cst.Subscript | cst.Tuple | cst.List):
+        return _is_used_up(project, parent)
+    outer = project.parent(parent) if isinstance(parent, cst.Arg | cst.Attribute | cst.Element) else None
+    if isinstance(outer, cst.Tuple | cst.List):
+        return _is_used_up(project, outer)
+    if not isinstance(outer, cst.Call):
+        return False
+    does = behaviour(project, outer)
+    if node in does.writes | does.keeps:
+        return False
+    return node not in does.returns or _is_used_up(project, outer)
 
 
 def _writes_itself(node: cst.CSTNode) -> bool:
@@ -83,27 +162,27 @@ def _wraps_array(operand: cst.BaseExpression | None) -> bool:
 
 
 def _may_be_tensor(operand: cst.BaseExpression) -> bool:
-    return syntax.dotted(syntax.base(operand)) not in (None, "self", "True", "False", "None")
+    return syntax.base_name(operand) not in (None, "self", "True", "False", "None")
 
 
 def _operands(node: cst.CSTNode) -> Iterator[cst.BaseExpression]:
     """What an operation reads. The tensor that it writes is not among them."""
-    given: list[cst.BaseExpression] = []
+    given: list[cst.BaseExpression | None] = []
     match node:
         case cst.Call():
-            skipped = syntax.subject(node) if syntax.is_in_place(node) else None
-            receiver = [node.func.value] if isinstance(node.func, cst.Attribute) else []
-            arguments = (
-                a.value for a in node.args if not a.star and not (a.keyword and a.keyword.value == "out")
-            )
-            given = [operand for operand in (*receiver, *arguments) if operand is not skipped]
+            given = [syntax.receiver(node)]
+            given += [
+                each.value for each in node.args if not each.star and syntax.dotted(each.keyword) != "out"
+            ]
+            if syntax.is_in_place(node):
+                given = [operand for operand in given if operand is not syntax.subject(node)]
         case cst.BinaryOperation():
             given = [node.left, node.right]
         case cst.AugAssign():
             given = [node.value]
         case cst.Subscript():
             given = [element.slice.value for element in node.slice if isinstance(element.slice, cst.Index)]
-    for operand in given:
+    for operand in filter(None, given):
         yield from syntax.targets(operand)
 
 
@@ -115,47 +194,67 @@ def _holders_by_write(fault: Fault, project: Project, saving: Frame) -> frozense
             continue
         found |= frame.holders or set()
         for node in project[frame.site.unit].nodes_at(frame.site):
-            written: list[cst.BaseExpression] = [
-                target for target, _ in syntax.bindings(node) if isinstance(target, cst.Subscript)
-            ]
+            written = [target for target, _ in syntax.bindings(node) if isinstance(target, cst.Subscript)]
+            found.update(syntax.base_name(target) or "" for target in written)
             if isinstance(node, cst.AugAssign):
-                written.append(node.target)
+                found.add(syntax.base_name(node.target) or "")
             elif isinstance(node, cst.Call) and syntax.is_in_place(node):
-                written.append(node)
-            found.update(syntax.dotted(syntax.base(target)) or "" for target in written)
+                found.add(syntax.base_name(node) or "")
     return frozenset(found)
 
 
 def _holds(operand: cst.BaseExpression, holders: frozenset[str]) -> bool:
-    name = syntax.dotted(syntax.base(operand))
-    return name is not None and bool({name, f"{name}[]"} & holders)
+    name = syntax.base_name(operand)
+    return name is not None and (name in holders or f"{name}[]" in holders)
 
 
-def _copy(source: Source, operand: cst.BaseExpression, holders: frozenset[str]) -> tuple[Splice, ...]:
-    if f"{syntax.dotted(operand)}[]" in holders:
-        return source.prefix(operand, "tuple(t.clone() for t in "), source.suffix(operand, ")")
-    return source.call_method(operand, "clone()")
-
-
-def _at_definition(
-    fault: Fault, source: Source, operands: list[cst.BaseExpression], rank: float
-) -> Iterator[Edit]:
-    """A named view that several operations save is copied once, if it is not used after the write."""
-    scope = source.scope(operands[0])
-    sites = (frame.site for frame in fault.written if frame.site.unit == source.unit)
-    write = next((n for site in sites for n in source.nodes_at(site)[:1] if source.scope(n) is scope), None)
-    name = syntax.dotted(syntax.base(operands[0]))
-    defined = flow.definition(source, operands[0], name) if name else None
+def _at_definition(fault: Fault, project: Project, operand: cst.BaseExpression, rank: Rank) -> Iterator[Edit]:
+    """A named view that several operations save is copied once, if all that follows up to the write only computes."""
+    source = project.source_of(operand)
+    name = syntax.base_name(operand)
+    made = flow.definition(source, operand, name) if name else None
     if (
-        write is None
-        or name is None
-        or defined is None
-        or len(operands) > 1
-        or syntax.viewed(defined[1]) is None
+        name is None
+        or made is None
+        or not isinstance(made[1], cst.Subscript)
+        or not syntax.has_slice(made[1])
     ):
         return
-    statement = source.enclosing(write, cst.BaseSmallStatement) or write
-    written = statement.target if isinstance(statement, cst.AugAssign) else write
-    is_piece = isinstance(defined[1], cst.Call) and syntax.callee(defined[1]) in syntax.PIECES
-    if not is_piece and name not in flow.reads(source, written) and not is_seen(source, statement, name):
-        yield Edit(source.call_method(defined[1], "clone()"), f"make `{name}` a copy instead of a view", rank)
+    block = source.block_of(made[0])
+    write = _statement_in(project, fault, block)
+    if write is None or block.index(write) <= block.index(made[0]) or sharing.reader_of(project, write, name):
+        return
+    for statement in block[block.index(made[0]) + 1 : block.index(write) + 1]:
+        if statement is not write and not _only_computes(project, statement):
+            return
+        reads = [node for node in source.find(statement, cst.Name) if node.value == name]
+        if not all(_is_used_up(project, node) and not defined.is_target(source, node) for node in reads):
+            return
+    holds = f"`{name}` is only computed with, before the write"
+    changes = source.call_method(made[1], "clone()")
+    yield Edit(
+        changes,
+        f"make `{name}` a copy instead of a view",
+        rank,
+        holds,
+        loops=len(source.loops_around(made[1])),
+    )
+
+
+def _statement_in(
+    project: Project, fault: Fault, block: Sequence[Statement]
+) -> cst.SimpleStatementLine | None:
+    site = fault.written[0].site if fault.written else None
+    write = project[site.unit].first_node_at(site) if site else None
+    statement = project.source_of(write).statement_of(write) if write else None
+    return statement if isinstance(statement, cst.SimpleStatementLine) and statement in block else None
+
+
+def _only_computes(project: Project, statement: Statement) -> bool:
+    source = project.source_of(statement)
+    if not isinstance(statement, cst.SimpleStatementLine) or source.find(statement, cst.AugAssign):
+        return False
+    if any(not isinstance(target, cst.Name) for target, _ in syntax.bindings(statement)):
+        return False
+    calls = [behaviour(project, call) for call in source.find(statement, cst.Call)]
+    return not any(does.writes or does.reaches_state for does in calls)

@@ -2,71 +2,120 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import libcst as cst
 
-from depinplace_codemods.analysis import flow, ordering
-from depinplace_codemods.edits import Edit
+from depinplace_codemods.analysis import cutting, flow, recomputing
+from depinplace_codemods.analysis import definitions as defined
+from depinplace_codemods.analysis.effects import Action
+from depinplace_codemods.edits import Edit, Obstacle
 from depinplace_codemods.facts.faults import Fault
-from depinplace_codemods.source import syntax
+from depinplace_codemods.ranks import Rank
+from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
 
+_NOTE = "The gradient that went through {names} is dropped. No optimizer steps it, and nothing reads it."
+
 
 def detach_foreign(fault: Fault, project: Project) -> Iterator[Edit]:
-    backward = fault.backward
-    if backward is None or backward.training.needs_saved:
+    if fault.backward is None or fault.backward.training.needs_saved or not fault.backward.training.wanted:
         return
-    meeting = ordering.meeting(fault, project)
-    for frame, foreign in zip(backward.stack, backward.training.foreign, strict=False):
+    training = fault.backward.training
+    for frame, foreign, names in zip(fault.backward.stack, training.foreign, training.names, strict=False):
         source = project[frame.site.unit]
         call = source.node_at(frame.site, cst.Call)
-        uses = list(_uses(source, call, foreign)) if call else []
-        if not uses:
+        entries = list(_entries(source, call, foreign)) if call else []
+        if call is None or not entries:
             continue
-        # A loss that is computed after the update is this backward's alone.
-        written = (
-            meeting.source.last_line(meeting.block[meeting.write])
-            if meeting and meeting.source is source
-            else 0
+        spelled = ", ".join(dict.fromkeys(f"`{source.code(entry)}`" for entry in entries))
+        is_own = all(_serves_only(project, entry, call) for entry in entries)
+        obstacle = cutting.obstacle(project, training, names, call, training.wanted | training.frozen)
+        yield Edit(
+            tuple(source.suffix(entry, ".detach()") for entry in entries),
+            f"detach {spelled}",
+            Rank.DETACH if is_own and not _has_optional_part(project, entries) else Rank.DETACH_EARLIER,
+            cutting.HOLDS,
+            obstacle or _other_loss(source, entries, is_own) or _has_optional_part(project, entries),
+            note=_NOTE.format(names=spelled),
+            limits_backward=True,
         )
-        is_own = all(source.start(use)[0] > written for use in uses)
-        names = ", ".join(dict.fromkeys(f"`{source.code(use)}`" for use in uses))
-        changes = tuple(source.suffix(use, ".detach()") for use in uses)
-        yield Edit(changes, f"detach {names}", 3.0 if is_own else 3.15, limits_backward=True)
 
 
-def _uses(source: Source, call: cst.Call, foreign: frozenset[str]) -> Iterator[cst.BaseExpression]:
+def _other_loss(source: Source, entries: Sequence[cst.BaseExpression], is_own: bool) -> Obstacle | None:
+    if is_own:
+        return None
+    return Obstacle("another loss may be computed from the same statement", source.site_of(entries[0]))
+
+
+def _has_optional_part(project: Project, entries: Sequence[cst.BaseExpression]) -> Obstacle | None:
+    """In the run the tensor led to no wanted parameter. With several definitions, it may on another path."""
+    for entry in entries:
+        source = project.source_of(entry)
+        name = syntax.dotted(entry) or ""
+        made = flow.definition(source, entry, name)
+        is_argument = any(isinstance(value, cst.Param) for value in defined.definitions(project, entry))
+        if (
+            made is None
+            and not is_argument
+            and "." not in name
+            and len(defined.definitions(project, entry)) > 1
+        ):
+            return Obstacle(f"`{name}` is made in more than one way", source.site_of(entry))
+        if made is not None and source.find(made[1], (cst.IfExp, cst.BooleanOperation)):
+            return Obstacle(f"`{name}` is made in more than one way", source.site_of(made[0]))
+    return None
+
+
+def _serves_only(project: Project, entry: cst.BaseExpression, backward: cst.Call) -> bool:
+    """Whether no other backward pass is given what is computed from this use of the tensor."""
+    source = project.source_of(entry)
+    statement = source.statement_of(entry)
+    assert statement is not None
+    derived = recomputing.effects(project, statement).stores
+    for around in source.statements_around(entry):
+        for later in flow.statements_after(source, around):
+            for line in source.find(later, cst.SimpleStatementLine):
+                does = recomputing.effects(project, line)
+                if does.loads.isdisjoint(derived):
+                    derived -= {name for name in does.stores if later is line and flow.binds(line, name)}
+                    continue
+                if backward not in source.walk(line) and does.does(Action.ADD):
+                    return False
+                derived |= does.stores
+    return True
+
+
+def _entries(source: Source, call: cst.Call, foreign: frozenset[str]) -> Iterator[cst.BaseExpression]:
     """Where the foreign tensors enter the statements that compute the loss."""
     needed = set(flow.reads(source, call))
     for statement in flow.earlier_statements(source, call):
-        for small in reversed(
-            [n for n in source.walk(statement) if isinstance(n, cst.Assign | cst.AugAssign)]
-        ):
-            pairs = (
-                [(small.target, small.value)] if isinstance(small, cst.AugAssign) else syntax.bindings(small)
-            )
-            bound = {syntax.dotted(target) for target, _ in pairs}
-            values = dict.fromkeys(
-                value for target, value in pairs if syntax.dotted(target) in needed - foreign
-            )
-            if isinstance(small, cst.Assign) and isinstance(statement, cst.SimpleStatementLine):
-                needed -= bound
-            for value in values:
+        for assignment in reversed(source.find(statement, (cst.Assign, cst.AugAssign))):
+            pairs = syntax.bindings(assignment)
+            if isinstance(assignment, cst.AugAssign):
+                pairs = [(assignment.target, assignment.value)]
+            made = [value for target, value in pairs if syntax.dotted(target) in needed - foreign]
+            if isinstance(assignment, cst.Assign) and isinstance(statement, cst.SimpleStatementLine):
+                needed -= {syntax.dotted(target) for target, _ in pairs}
+            for value in dict.fromkeys(made):
                 needed |= flow.reads(source, value)
-                for node in source.walk(value):
-                    if isinstance(node, cst.Name | cst.Attribute) and _is_use(source, node, foreign):
+                for node in source.find(value, cst.BaseExpression):
+                    if syntax.dotted(node) in foreign and _passes_gradient(source, node):
                         yield node
 
 
-def _is_use(source: Source, node: cst.BaseExpression, foreign: frozenset[str]) -> bool:
+def _passes_gradient(source: Source, node: cst.BaseExpression) -> bool:
     parent = source.parent(node)
     if isinstance(parent, cst.Attribute):
-        harmless = parent.attr is node or parent.attr.value in {"detach", "data", "item", *syntax.METADATA}
-        return not harmless and syntax.dotted(node) in foreign
+        return parent.attr is not node and parent.attr.value not in {
+            "detach",
+            "data",
+            "item",
+            *operations.METADATA,
+        }
     if isinstance(parent, cst.Arg):
         call = source.parent(parent)
-        if parent.keyword is node or (isinstance(call, cst.Call) and syntax.callee(call).endswith("_like")):
-            return False
-    return syntax.dotted(node) in foreign
+        takes_only_shape = isinstance(call, cst.Call) and syntax.callee(call) in operations.LIKE
+        return parent.keyword is not node and not takes_only_shape
+    return True

@@ -6,59 +6,73 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from depinplace_codemods.analysis import crossing, limiting, ordering
-from depinplace_codemods.edits import Edit
+from depinplace_codemods.analysis import cutting, limiting, ordering
+from depinplace_codemods.analysis.effects import Action, total
+from depinplace_codemods.analysis.limiting import Limit
+from depinplace_codemods.analysis.ordering import Block
+from depinplace_codemods.analysis.references import overlap
+from depinplace_codemods.edits import Change, Edit
 from depinplace_codemods.facts.faults import Fault
+from depinplace_codemods.ranks import Rank
 from depinplace_codemods.source import syntax
 from depinplace_codemods.source.project import Project
 
+_HOLDS = f"the loss is complete before the update, its gradients arrive where they did, and {cutting.HOLDS}"
+
 
 def gradients_first(fault: Fault, project: Project) -> Iterator[Edit]:
-    found, called = ordering.meeting(fault, project), ordering.backward_call(fault, project)
-    if found is None or called is None or found.write > found.backward:
+    block, call = ordering.block_of(fault, project), ordering.backward_call(fault, project)
+    loss = ordering.plain_loss(project, call) if call else None
+    if block is None or call is None or loss is None or block.write > block.backward:
         return
-    source, call = called
-    line, loss = found.block[found.backward], ordering.loss_of(call)
-    alone = (
-        isinstance(line, cst.SimpleStatementLine)
-        and len(line.body) == 1
-        and source.parent(call) is line.body[0]
+    source, line = block.source, block.statements[block.backward]
+    if project.source_of(call).statement_of(call) is not line or not ordering.is_update(fault, project):
+        return
+    limit = limiting.limit(project, block.training, block.names, call, block.training.wanted)
+    start = _earliest_place(block, fault, loss)
+    if limit is None or start is None:
+        return
+    stem = syntax.last_name(syntax.dotted(loss) or "").replace("loss", "").strip("_")
+    gradients = source.unused_name(f"{stem}_grads".lstrip("_"))
+    parameter, gradient = source.unused_name("param"), source.unused_name("grad")
+    arguments = f"{source.code(loss)}, {limit.listed}, retain_graph=True, allow_unused=True"
+    taking = f"{gradients} = torch.autograd.grad({arguments})"
+    indent = source.module.default_indent
+    body = [f"{indent}{parameter}.grad = {gradient}"]
+    if not _is_cleared(block, limit):
+        added = f"{gradient} if {parameter}.grad is None else {parameter}.grad + {gradient}"
+        body = [f"{indent}if {gradient} is not None:", f"{indent * 2}{parameter}.grad = {added}"]
+    changes: tuple[Change, ...] = (
+        *source.import_torch(),
+        source.lines_before(block.statements[start], taking, origin=source.start(call)[0]),
+        source.replace(call, f"for {parameter}, {gradient} in zip({limit.listed}, {gradients}):"),
+        source.lines_after(line, *body),
     )
-    if (
-        not alone
-        or loss is None
-        or not source.is_one_line(call)
-        or any(not a.keyword for a in call.args if a.value is not loss)
-    ):
-        return
-    start = ordering.update_start(found)
-    if crossing.may_change(source, found.block[start : found.backward], [loss]):
-        return
-    # Under a condition, the `zero_grad` that makes a plain assignment right may be skipped.
-    is_zeroed = not crossing.may_touch_gradients(fault, source, found.block)
-    taken = {node.value for node in source.walk(source.scope(call)) if isinstance(node, cst.Name)}
-    stem = (syntax.dotted(loss) or "").rpartition(".")[2].replace("loss", "").strip("_")
-    grads, parameter, grad = (_unused(name, taken) for name in (f"{stem}_grads".lstrip("_"), "param", "grad"))
-    step = found.block[found.write]
-    for listed in limiting.parameter_lists(fault, source, call):
-        taking = f"{grads} = torch.autograd.grad({source.code(loss)}, {listed}, retain_graph=True, allow_unused=True)"
-        first = source.lines_before(found.block[start], taking, origin=source.start(call)[0])
-        loop = source.replace(call, f"for {parameter}, {grad} in zip({listed}, {grads}):")
-        accumulated = (
-            f"{grad} if {parameter}.grad is None else {parameter}.grad + (0 if {grad} is None else {grad})"
-        )
-        for order, value in enumerate([grad, accumulated] if is_zeroed else [accumulated]):
-            body = source.lines_after(line, f"{source.module.default_indent}{parameter}.grad = {value}")
-            yield Edit(
-                (*source.import_torch(), first, loop, body),
-                f"take the gradients before `{source.code(step).strip().splitlines()[-1].strip()}`",
-                3.6 + order / 10,
-                note=ordering.RECOMPUTE_NOTE,
-                limits_backward=True,
-            )
+    description = f"take the gradients of `{source.brief(loss)}` before the update"
+    yield Edit(changes, description, Rank.GRADIENTS_FIRST, _HOLDS, limit.obstacle, limits_backward=True)
 
 
-def _unused(name: str, taken: set[str]) -> str:
-    while name in taken - {"grad"}:
-        name += "_"
-    return name
+def _earliest_place(block: Block, fault: Fault, loss: cst.BaseExpression) -> int | None:
+    """Above the backward pass of the first update, which may free the graph. None if the loss is not ready."""
+    alike = ordering.blocks_alike(block, block.project).values()
+    write = min([block.write, *(other.write for other in alike if other.backward == block.backward)])
+    reading = block.effects_of(loss)
+    start = block.backward
+    while start > block.update_start(write) and block.effects[start - 1].commutes_with(reading):
+        start -= 1
+    return start if start <= write else None
+
+
+def _is_cleared(block: Block, limit: Limit) -> bool:
+    """Whether the gradients are sure to be None where the backward call stood, so that they may be assigned."""
+    own_branches = block.source.branches_around(block.statements[block.backward])
+    for event in reversed(total(block.effects[: block.backward]).events):
+        if (
+            event.action is Action.CLEAR
+            and event.target.is_whole
+            and limit.parameters <= event.target.parameters
+        ):
+            return event.branches <= own_branches and isinstance(event.node, cst.Call) and not event.node.args
+        if overlap(event.target.at_most, limit.parameters) and event.action is not Action.CLEAR:
+            return False
+    return False

@@ -4,15 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from depinplace_codemods.analysis import limiting
+from depinplace_codemods.analysis import cutting, limiting, ordering
 from depinplace_codemods.edits import Edit
 from depinplace_codemods.facts.faults import Fault
+from depinplace_codemods.ranks import Rank
 from depinplace_codemods.source.project import Project
 
 
 def limit_backward(fault: Fault, project: Project) -> Iterator[Edit]:
-    if fault.backward is not None and not fault.backward.training.needs_saved:
-        for limit in limiting.limits(fault, project):
-            yield Edit(
-                (limit,), "limit the backward pass to the parameters it is for", 3.1, limits_backward=True
-            )
+    call = ordering.backward_call(fault, project)
+    if call is None or fault.backward is None:
+        return
+    training = fault.backward.training
+    if training.needs_saved or not training.names:
+        return
+    if limit := limiting.limit(project, training, training.names[0], call, training.wanted):
+        yield Edit(
+            (limit.added_to(project, call),),
+            "limit the backward pass to the parameters it is for",
+            Rank.LIMIT_BACKWARD,
+            cutting.HOLDS,
+            limit.obstacle,
+            limits_backward=True,
+        )

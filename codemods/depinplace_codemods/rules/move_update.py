@@ -1,108 +1,233 @@
-"""An update and the backward pass that needs the old values change places, with their comments.
+"""A backward pass comes up above the update that spoils it. The update keeps all that follows it.
 
-Moving a step down alone would add the later loss to its gradients, so that backward gets `inputs=`.
+The pass brings along the statements that it depends on. Where it would add to the gradients of the update, it
+gets `inputs=`. Where that is not proved, the two whole updates change places.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import libcst as cst
 
-from depinplace_codemods.analysis import crossing, limiting, ordering
-from depinplace_codemods.edits import Edit, Move
+from depinplace_codemods.analysis import cutting, limiting, ordering
+from depinplace_codemods.analysis.effects import Action, Effects, total
+from depinplace_codemods.analysis.limiting import Limit
+from depinplace_codemods.analysis.ordering import Block
+from depinplace_codemods.analysis.references import overlap
+from depinplace_codemods.edits import Change, Edit, Insert, Obstacle
 from depinplace_codemods.facts.faults import Fault
-from depinplace_codemods.source import syntax
+from depinplace_codemods.facts.training import Parameters
+from depinplace_codemods.ranks import Rank
 from depinplace_codemods.source.project import Project
+from depinplace_codemods.source.spelling import Source
+from depinplace_codemods.source.tree import Statement
+
+_HOLDS = "the statements that change places share no variable, parameter or gradient on any path"
+_HOLDS_LIMITED = f"{_HOLDS}, and {cutting.HOLDS}"
+_HOLDS_SWAPPED = "each update clears its own gradients first, and reads nothing that the other one writes"
 
 
 def move_update(fault: Fault, project: Project) -> Iterator[Edit]:
-    found = ordering.meeting(fault, project)
-    if found is None or found.write > found.backward or not _is_an_update(fault, found):
+    block = ordering.block_of(fault, project)
+    if block is None or block.write > block.backward or not ordering.is_update(fault, project):
         return
-    source, block = found.source, found.block
-    if crossing.may_jump(source, block[found.write : found.backward + 1]):
-        return
-    opening = ordering.block_start(found, found.backward, found.write)
-    moves = _moves(fault, found, opening)
-    calls = ordering.calls_in(source, block[found.write])
-    uses_gradients = "step" in calls or ".grad" in source.code(block[found.write])
-    does_everything = not uses_gradients and _is_one_helper(fault)
-    what, note = "run the backward pass before the update", ordering.RECOMPUTE_NOTE
-    limits = limiting.limits(fault, project)
-    for order, move in enumerate(moves):
-        rank = 3.2 + order / 100 + 0.3 * does_everything
-        yield Edit((move,), what, rank + 0.15 * bool(uses_gradients and limits), note=note)
-        for limit in limits:
-            limited = f"{what}, and limit it to the parameters it is for"
-            yield Edit(
-                (move, limit), limited, rank + 0.1 * (not uses_gradients), note=note, limits_backward=True
-            )
-    start, end = ordering.update_start(found), ordering.update_end(found) + 1
-    if not crossing.may_jump(source, block[start:end]) and _may_swap(fault, found, start, opening, end):
-        whole = source.move(block[opening:end], block[start], before=True)
-        yield Edit((whole,), "update the other network first", 3.3, note=note, limits_backward=True)
+    alike = ordering.blocks_alike(block, project) | {fault: block}
+    # One edit for all the faults of the block comes first, as separate moves would cross each other.
+    same_pass = {other: each for other, each in alike.items() if each.backward == block.backward}
+    for faults in (alike, same_pass):
+        first_write = min(each.write for each in faults.values())
+        passes = {each.backward: each.training.wanted for each in faults.values()}
+        for is_limited in (False, True):
+            yield from _BackwardFirst(replace(block, write=first_write), passes, is_limited).edits()
+    yield from _swaps(replace(block, write=min(each.write for each in same_pass.values())))
 
 
-def _moves(fault: Fault, found: ordering.Meeting, opening: int) -> list[Move]:
-    """The update goes down alone, or with all up to the backward pass, which may as well go up."""
-    source, block, end = found.source, found.block, found.backward + 1
-    own_end = _last_companion(found, opening) + 1
-    moves = []
-    if not crossing.may_use_update(fault, source, block[own_end:end]):
-        moves.append(source.move(block[found.write : own_end], block[found.backward], before=False))
-    if _may_swap(fault, found, found.write, opening, end):
-        down = source.move(block[found.write : opening], block[found.backward], before=False)
-        up = source.move(block[opening:end], block[found.write], before=True)
-        is_shorter = opening == own_end and up.last - up.first < down.last - down.first
-        moves = [up, *moves, down] if is_shorter else [*moves, down, up]
-    return list(dict.fromkeys(moves))
+class _BackwardFirst:
+    def __init__(self, block: Block, passes: dict[int, Parameters], is_limited: bool) -> None:
+        self._block, self._passes, self._is_limited = block, passes, is_limited
+        self._source = block.source
+        self._limits: dict[cst.Call, Limit] = {}
+        self._obstacle: Obstacle | None = None
+
+    def edits(self) -> Iterator[Edit]:
+        block = self._block
+        last = block.statements[max(self._passes)]
+        changes = self._whole_statements()
+        if changes is None and len(self._passes) == 1 and _is_plain_if(self._source, last):
+            assert isinstance(last, cst.If)
+            changes = self._out_of_branch(last)
+        if changes is None or (self._is_limited and not self._limits):
+            return
+        description = "run the backward pass before the update"
+        for call, limit in self._limits.items():
+            changes += (limit.added_to(block.project, call),)
+            self._obstacle = self._obstacle or limit.obstacle
+        if self._limits:
+            description += ", and limit it to the parameters it is for"
+        holds = _HOLDS_LIMITED if self._limits else _HOLDS
+        yield Edit(
+            changes,
+            description,
+            Rank.BACKWARD_FIRST,
+            holds,
+            self._obstacle,
+            limits_backward=bool(self._limits),
+        )
+
+    def _moving(self, statement: Statement, wanted: Parameters | None) -> Effects:
+        """The effects of a statement that moves, with its backward pass limited."""
+        block = self._block
+        effects = block.effects_of(statement)
+        passes = effects.does(Action.ADD)
+        if not self._is_limited or len(passes) != 1:
+            return effects
+        call = passes[0].node
+        if not isinstance(call, cst.Call) or statement not in block.project.source_of(call).ancestors(call):
+            return effects
+        limit = limiting.limit(block.project, block.training, block.names, call, wanted)
+        if limit is None:
+            return effects
+        self._limits[call] = limit
+        return effects.limited_to(limit.parameters)
+
+    def _slice(self, end: int, carried: Effects) -> tuple[list[int], Effects] | None:
+        """The statements between the write and `end` that have to come along. None if an update is among them."""
+        block = self._block
+        moved: list[int] = []
+        for index in range(end, block.write, -1):
+            effects = block.effects[index]
+            if index not in self._passes and effects.commutes_with(carried):
+                continue
+            if effects.writes or effects.jumps or effects.does(Action.USE):
+                return None
+            carried = self._moving(block.statements[index], self._passes.get(index)) | carried
+            moved.append(index)
+        return moved, carried
+
+    def _whole_statements(self) -> tuple[Change, ...] | None:
+        block = self._block
+        found = self._slice(max(self._passes), Effects())
+        if found is None:
+            return None
+        moved, carried = found
+        write = block.statements[block.write]
+        if block.effects[block.write].commutes_with(carried):
+            return ordering.brought_up(self._source, block.statements, moved, block.write)
+        if _is_plain_if(self._source, write) and len(moved) == max(moved) - block.write:
+            assert isinstance(write, cst.If)
+            return self._into_branch(write, carried, block.statements[max(moved)])
+        return None
+
+    def _into_branch(self, branch: cst.If, carried: Effects, last: Statement) -> tuple[Change, ...] | None:
+        """The update is the end of an `if`. It goes down, under the same condition."""
+        block, source = self._block, self._source
+        body = source.block_of(branch.body.body[0])
+        effects = [block.effects_of(statement) for statement in body]
+        split = len(body)
+        while split and effects[split - 1].commutes_with(carried):
+            split -= 1
+        updates = [index for index in range(split, len(body)) if effects[index].writes]
+        if not updates or not _is_steady(block, branch, total(effects[: updates[0]]) | carried):
+            return None
+        header = Insert(source.unit, source.last_line(last), False, _header(source, branch))
+        return header, source.move(body[updates[0] :], last, before=False)
+
+    def _out_of_branch(self, branch: cst.If) -> tuple[Change, ...] | None:
+        """The backward pass opens an `if`. It goes up, under the same condition."""
+        block, source = self._block, self._source
+        self._limits.clear()
+        body = source.block_of(branch.body.body[0])
+        passes = [
+            index for index, statement in enumerate(body) if block.effects_of(statement).does(Action.ADD)
+        ]
+        if not passes or passes[0] == len(body) - 1:
+            return None
+        head = body[: passes[0] + 1]
+        carried = total(self._moving(statement, block.training.wanted) for statement in head)
+        crossed = total(block.effects[block.write : max(self._passes)])
+        if not crossed.commutes_with(carried) or not _is_steady(block, branch, crossed | carried):
+            return None
+        write = block.statements[block.write]
+        header = Insert(source.unit, source.first_line(write), True, _header(source, branch))
+        return header, source.move(head, write, before=True)
 
 
-def _may_swap(fault: Fault, found: ordering.Meeting, start: int, opening: int, end: int) -> bool:
-    source, earlier, later = found.source, found.block[start:opening], found.block[opening:end]
-    return not (
-        crossing.may_use_update(fault, source, later)
-        or crossing.may_touch_gradients(fault, source, found.block[found.write + 1 : opening])
-        or crossing.may_change(source, earlier, later)
+def _is_plain_if(source: Source, statement: Statement) -> bool:
+    return (
+        isinstance(statement, cst.If)
+        and not statement.orelse
+        and isinstance(statement.body, cst.IndentedBlock)
     )
 
 
-def _is_an_update(fault: Fault, found: ordering.Meeting) -> bool:
-    """The forward pass that holds both the save and the write cannot move below its own backward."""
-    statement = found.block[found.write]
-    lines = range(found.source.start(statement)[0], found.source.last_line(statement) + 1)
-    return not any(frame.site.unit == found.source.unit and frame.site.line in lines for frame in fault.saved)
+def _header(source: Source, branch: cst.If) -> tuple[str, ...]:
+    return tuple(source.lines[source.start(branch)[0] - 1 : source.outer_end(branch.test)[0]])
 
 
-def _is_one_helper(fault: Fault) -> bool:
-    """Whether the same helper does the backward and the step for both networks."""
-    backward = fault.backward.stack if fault.backward else ()
-    inner = [
-        (stack[0].site.unit, stack[0].site.function) for stack in (fault.written, backward) if len(stack) > 1
-    ]
-    return len(inner) == 2 and inner[0] == inner[1] and fault.written[1].site.span != backward[1].site.span
+def _is_steady(block: Block, branch: cst.If, between: Effects) -> bool:
+    """Whether a condition has the same value when it is asked again."""
+    test = block.effects_of(branch.test)
+    return not (test.draws or test.stores or test.writes) and test.commutes_with(between)
 
 
-def _last_companion(found: ordering.Meeting, limit: int) -> int:
-    """A step takes along what follows it for the same optimizer: its scheduler, its zero_grad, a clip."""
-    source, end = found.source, found.write
-    mentioned = {
-        syntax.dotted(node)
-        for node in source.walk(found.block[end])
-        if isinstance(node, cst.Attribute | cst.Name)
-    }
-    while end + 1 < found.backward:
-        statement = found.block[end + 1]
-        calls = [node for node in source.walk(statement) if isinstance(node, cst.Call)]
-        owners = {syntax.dotted(syntax.subject(call)) for call in calls if syntax.callee(call) == "zero_grad"}
-        is_scheduler = any("sched" in (syntax.dotted(call.func) or "").lower() for call in calls)
-        writes = (
-            end + 1 < limit
-            and any(map(syntax.is_in_place, calls))
-            and not isinstance(statement, cst.SimpleStatementLine)
-        )
-        if not (owners & (mentioned - {None}) or is_scheduler or writes):
-            break
-        end += 1
-    return end
+def _swaps(block: Block) -> Iterator[Edit]:
+    start, end = block.update_start(block.write), block.update_end()
+    moved = list(range(block.backward, end + 1))
+    later = total(block.effects[block.backward : end + 1])
+    earlier = Effects()
+    for index in range(block.backward - 1, start - 1, -1):
+        effects = block.effects[index]
+        prepares = any(clear.clears_for(use) for clear in effects.events for use in later.events)
+        is_own = prepares and not effects.does(Action.USE) and not effects.does(Action.ADD)
+        if effects.commutes_but_for_gradients(later) and not is_own:
+            earlier = effects | earlier
+        elif effects.writes or effects.jumps or index == block.write:
+            return
+        else:
+            moved.append(index)
+            later = effects | later
+    if (start in moved and not earlier.events) or not later.does(Action.USE):
+        return
+    while start in moved:
+        moved.remove(start)
+        start += 1
+    changes = ordering.brought_up(block.source, block.statements, moved, start)
+    obstacle = _swap_obstacle(block, earlier, later)
+    edit = Edit(
+        changes,
+        "update the other network first",
+        Rank.SWAP_UPDATES,
+        _HOLDS_SWAPPED,
+        obstacle,
+        limits_backward=True,
+    )
+    yield edit
+    # The pass that used to come last may free a graph that the two losses share.
+    call = later.does(Action.ADD)[-1].node if later.does(Action.ADD) else None
+    if isinstance(call, cst.Call) and (keep := ordering.keeping_graph(block.project, call)):
+        yield replace(edit, changes=(*changes, keep))
+
+
+def _swap_obstacle(block: Block, earlier: Effects, later: Effects) -> Obstacle | None:
+    """Each pass may leave gradients in the other's parameters. That is harmless if they are cleared before use."""
+    for effects in (earlier, later):
+        if use := ordering.uncleared_use(effects.events):
+            return Obstacle("this may use gradients from the other loss", block.project.site_of(use.node))
+    stepped = {key for use in (earlier | later).does(Action.USE) for key in use.target.at_most}
+    for effects, other in ((earlier, later), (later, earlier)):
+        own = {key for use in effects.does(Action.USE) for key in use.target.at_most}
+        for clear in effects.does(Action.CLEAR) if other.does(Action.ADD) else ():
+            if not clear.target.at_most <= own | stepped:
+                return Obstacle(
+                    "this may clear gradients that another step wants", block.project.site_of(clear.node)
+                )
+    following = total(block.effects[block.update_end() + 1 :]).events
+    for index, use in enumerate(following):
+        is_leftover = use.action is Action.USE and overlap(use.target.at_most, stepped)
+        if is_leftover and not any(clear.clears_for(use) for clear in following[:index]):
+            return Obstacle(
+                "this may use the gradients that the updates leave behind", block.project.site_of(use.node)
+            )
+    return None

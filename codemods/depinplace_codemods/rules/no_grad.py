@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from depinplace_codemods.edits import Edit
 from depinplace_codemods.facts.faults import Fault, Kind
+from depinplace_codemods.ranks import Rank
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.tree import Statement
 
@@ -18,7 +19,7 @@ def no_grad(fault: Fault, project: Project) -> Iterator[Edit]:
     statement = _statement(fault, project)
     if statement is None:
         return
-    source = project[fault.written[0].site.unit]
+    source = project.source_of(statement)
     alike = {_statement(other, project) for other in project.faults if other.kind is Kind.PARAMETER}
     block = source.block_of(statement)
     first = last = block.index(statement)
@@ -27,12 +28,12 @@ def no_grad(fault: Fault, project: Project) -> Iterator[Edit]:
     while last + 1 < len(block) and block[last + 1] in alike:
         last += 1
     changes = source.wrap(block[first : last + 1], "with torch.no_grad():")
-    yield Edit(changes, "write under `torch.no_grad()`", 5, note=_NOTE, safe=False)
+    yield Edit(changes, "write under `torch.no_grad()`", Rank.NO_GRAD, note=_NOTE, safe=False)
 
 
 def _statement(fault: Fault, project: Project) -> Statement | None:
-    for frame in fault.written[:1]:
-        source = project[frame.site.unit]
-        for node in source.nodes_at(frame.site)[:1]:
-            return next(iter(source.statements_around(node)), None)
-    return None
+    if not fault.written:
+        return None
+    source = project[fault.written[0].site.unit]
+    write = source.first_node_at(fault.written[0].site)
+    return source.statement_of(write) if write else None

@@ -2,65 +2,80 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from itertools import takewhile
+from collections.abc import Iterator, Sequence
 
 import libcst as cst
 
-from depinplace_codemods.analysis import crossing, flow, ordering
+from depinplace_codemods.analysis import ordering
+from depinplace_codemods.analysis.effects import Action, total
+from depinplace_codemods.analysis.ordering import Block
 from depinplace_codemods.edits import Edit
 from depinplace_codemods.facts.faults import Fault
+from depinplace_codemods.ranks import Rank
 from depinplace_codemods.source import syntax
 from depinplace_codemods.source.project import Project
-from depinplace_codemods.source.spelling import Source
+
+_HOLDS = "the loss is this sum on every path, and nothing between the two calls touches a gradient"
 
 
 def split_backward(fault: Fault, project: Project) -> Iterator[Edit]:
-    found, called = ordering.meeting(fault, project), ordering.backward_call(fault, project)
-    if found is None or called is None or found.write > found.backward or called[0] is not found.source:
+    block, call = ordering.block_of(fault, project), ordering.backward_call(fault, project)
+    loss = ordering.plain_loss(project, call) if call else None
+    if block is None or call is None or loss is None or call.args or block.write > block.backward:
         return
-    source, call = called
-    total = ordering.loss_of(call)
-    if total is None or call.args or not source.is_one_line(total):
+    source = block.source
+    if project.source_of(call).statement_of(call) is not block.statements[block.backward]:
         return
-    summed = total
-    if (name := syntax.dotted(total)) and (defined := flow.definition(source, call, name)):
-        summed = defined[1]
-    if not isinstance(summed, cst.BinaryOperation) or not isinstance(summed.operator, cst.Add):
+    found = _sum(block, loss)
+    between = range(block.write, block.backward)
+    clearing = [index for index in between if block.effects[index].events]
+    if found is None or not _can_clear_first(block, clearing):
         return
-    later = found.block[found.write : found.backward]
-    if crossing.may_jump(source, later) or crossing.may_touch_gradients(fault, source, later):
-        return
-    since = found.block[: found.backward]
-    since = list(takewhile(lambda statement: not flow.binds(statement, name or ""), reversed(since)))
-    if summed is not total and crossing.may_change(source, since, [total]):
-        return  # another path has more terms
-    zeroing = [s for s in later if "zero_grad" in ordering.calls_in(source, s)]
+    summed, summed_at = found
     for early, late in ((summed.left, summed.right), (summed.right, summed.left)):
-        if crossing.may_change(source, later, [early]):
+        is_ready = block.effects_of(early).commutes_with(total(block.effects[block.write : block.backward]))
+        is_steady = block.effects_of(late).commutes_with(total(block.effects[summed_at + 1 : block.backward]))
+        if not is_ready or not is_steady or source.find(summed, cst.Call):
             continue
         rest = (
-            source.replace_span(source.outer_start(total), source.outer_end(total), _operand(source, late))
-            or ()
+            source.replace_span(source.outer_start(loss), source.outer_end(loss), source.operand(late)) or ()
         )
-        write = found.block[found.write]
-        # Gradients have to be zeroed before the first of the two calls.
-        moves = [source.move([statement], write, before=True) for statement in zeroing]
-        for order, options in enumerate(("", "retain_graph=True")):
-            code = f"{_operand(source, early)}.backward({options})"
-            first = source.lines_after(zeroing[-1], code) if zeroing else source.lines_before(write, code)
+        write = block.statements[block.write]
+        moves = [source.move([block.statements[index]], write, before=True) for index in clearing]
+        for options in ("", "retain_graph=True"):
+            code = f"{source.operand(early)}.backward({options})"
+            first = (
+                source.lines_after(block.statements[clearing[-1]], code)
+                if clearing
+                else source.lines_before(write, code)
+            )
             yield Edit(
                 (*moves, first, *rest),
                 f"backpropagate `{source.code(early)}` before the write",
-                3.7 + order / 100,
+                Rank.SPLIT_BACKWARD,
+                _HOLDS,
                 split_roots=((source.unit, source.start(call)[0]), (source.unit, 0)),
             )
 
 
-def _operand(source: Source, node: cst.BaseExpression) -> str:
-    code = source.code(node)
-    return (
-        code
-        if node.lpar or isinstance(node, cst.Name | cst.Attribute | cst.Call | cst.Subscript)
-        else f"({code})"
-    )
+def _sum(block: Block, loss: cst.BaseExpression) -> tuple[cst.BinaryOperation, int] | None:
+    """The sum that the loss is, and the statement in which it stands."""
+    summed, index = loss, block.backward
+    if isinstance(loss, cst.Name):
+        storing = [each for each in range(block.backward) if loss.value in block.effects[each].stores]
+        pairs = syntax.bindings(block.statements[storing[-1]]) if storing else []
+        if len(pairs) != 1:
+            return None
+        summed, index = pairs[0][1], storing[-1]
+    is_sum = isinstance(summed, cst.BinaryOperation) and isinstance(summed.operator, cst.Add)
+    return (summed, index) if isinstance(summed, cst.BinaryOperation) and is_sum else None
+
+
+def _can_clear_first(block: Block, clearing: Sequence[int]) -> bool:
+    """Gradients have to be cleared before the first of the two calls, so those statements move up."""
+    for index in clearing:
+        effects = block.effects[index]
+        crossed = total(block.effects[block.write : index])
+        if len(effects.does(Action.CLEAR)) < len(effects.events) or not effects.commutes_with(crossed):
+            return False
+    return True

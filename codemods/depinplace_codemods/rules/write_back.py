@@ -9,30 +9,53 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from depinplace_codemods.analysis.sharing import saves_shared_operand
+from depinplace_codemods.analysis import definitions as defined
+from depinplace_codemods.analysis.values import values
 from depinplace_codemods.edits import Edit
 from depinplace_codemods.facts.faults import Fault
-from depinplace_codemods.source import syntax
+from depinplace_codemods.ranks import Rank
+from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
+
+_HOLDS = "the call writes to its operand on every path, and the result is written back to the same tensor"
 
 
 def write_back(fault: Fault, project: Project) -> Iterator[Edit]:
-    for frame in fault.saved[:1]:
-        source = project[frame.site.unit]
-        call = source.node_at(frame.site, cst.Call)
-        if call is None or not _always_writes(call) or not saves_shared_operand(fault, project, call, 0):
-            return
-        operand = syntax.subject(call)
-        if operand is not None and (name := syntax.dotted(operand)) in (frame.holders or ()):
-            changes = (
-                source.prefix(call, f"{name}.copy_("),
-                source.suffix(operand, ".clone()"),
-                source.suffix(call, ")"),
-            )
-            yield Edit(changes, f"compute on a copy of `{name}`, and write the result back", 2.95)
+    if not fault.saved or not fault.saved_result:
+        return
+    frame = fault.saved[0]
+    source = project[frame.site.unit]
+    call = source.node_at(frame.site, cst.Call)
+    operand = _written_operand(project, call) if call else None
+    if call is None or operand is None or source.find(operand, cst.Call) or not source.is_one_line(operand):
+        return
+    if syntax.base_name(operand) not in frame.names:
+        return
+    name = source.code(operand)
+    changes = (
+        source.prefix(call, f"{name}.copy_("),
+        source.suffix(operand, ".clone()"),
+        source.suffix(call, ")"),
+    )
+    yield Edit(changes, f"compute on a copy of `{name}`, and write the result back", Rank.WRITE_BACK, _HOLDS)
 
 
-def _always_writes(call: cst.Call) -> bool:
-    """Where a layer or a variable decides, another configuration would gain a write."""
+def _written_operand(project: Project, call: cst.Call) -> cst.BaseExpression | None:
+    """Where a variable decides on the flag, another configuration would gain a write."""
+    if syntax.is_in_place(call):
+        return syntax.subject(call)
     flag = syntax.inplace_flag(call)
-    return syntax.is_in_place(call) or (flag is not None and syntax.dotted(flag.value) == "True")
+    if flag is not None:
+        always_writes = syntax.dotted(flag.value) == "True"
+    else:
+        always_writes = all(_is_in_place_layer(project, layer) for layer in values(project, call.func))
+    return call.args[0].value if always_writes and call.args else None
+
+
+def _is_in_place_layer(project: Project, layer: defined.Value) -> bool:
+    if not isinstance(layer, cst.Call) or not defined.installed_name(project, layer.func).startswith(
+        "torch.nn."
+    ):
+        return False
+    flag = syntax.argument(layer, "inplace", operations.LAYER_FLAG_POSITION.get(syntax.callee(layer)))
+    return flag is not None and syntax.dotted(flag.value) == "True"

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import libcst as cst
 
 from depinplace_codemods.edits import Change, Insert, Move, Splice
+from depinplace_codemods.source import syntax
 from depinplace_codemods.source.tree import Statement, Tree
 
 _ATOMS = (cst.Name, cst.Attribute, cst.Call, cst.Subscript)
@@ -52,6 +53,30 @@ class Source(Tree):
         line, column = self.end(call)
         return Splice(self.unit, line, column - 1, column - 1, text)
 
+    def brief(self, node: cst.BaseExpression) -> str:
+        """A tensor's name, for a description."""
+        return syntax.base_name(node) or " ".join(self.code(node).split())[:40]
+
+    def operand(self, node: cst.BaseExpression) -> str:
+        """The code of a node, in parentheses if a method or an operator would split it."""
+        return self.code(node) if isinstance(node, _ATOMS) or node.lpar else f"({self.code(node)})"
+
+    def unused_name(self, name: str) -> str:
+        while any(
+            not isinstance(self.parent(node), cst.Attribute) or self._is_owner(node)
+            for node in self.occurrences(name)
+        ):
+            name += "_"
+        return name
+
+    def _is_owner(self, name: cst.Name) -> bool:
+        return getattr(self.parent(name), "value", None) is name
+
+    def lines_of(self, statement: Statement) -> list[str]:
+        """Without their indentation."""
+        indent = self.indent_of(statement)
+        return [self.lines[number - 1].removeprefix(indent) for number in self.line_range(statement)]
+
     def indent_of(self, statement: cst.CSTNode) -> str:
         line = self.lines[self.start(statement)[0] - 1].lstrip("\f")
         return line[: len(line) - len(line.lstrip())]
@@ -88,20 +113,16 @@ class Source(Tree):
         return Move(self.unit, self.first_line(statements[0]), self.last_line(statements[-1]), anchor, before)
 
     def reindent(self, statements: Sequence[Statement], old: str, new: str) -> tuple[Splice, ...]:
-        strings = (
-            n
-            for s in statements
-            for n in self.walk(s)
-            if isinstance(n, cst.SimpleString | cst.FormattedString)
-        )
-        in_strings = {line for n in strings for line in range(self.start(n)[0] + 1, self.end(n)[0] + 1)}
-        return tuple(
-            Splice(self.unit, number, 0, len(old), new, (-1,))
-            for number in range(self.first_line(statements[0]), self.last_line(statements[-1]) + 1)
-            if number not in in_strings
-            and self.lines[number - 1].strip()
-            and self.lines[number - 1].startswith(old)
-        )
+        in_strings: set[int] = set()
+        for statement in statements:
+            for string in self.find(statement, (cst.SimpleString, cst.FormattedString)):
+                in_strings.update(self.line_range(string)[1:])
+        splices = []
+        for number in range(self.first_line(statements[0]), self.last_line(statements[-1]) + 1):
+            line = self.lines[number - 1]
+            if number not in in_strings and line.strip() and line.startswith(old):
+                splices.append(Splice(self.unit, number, 0, len(old), new, (-1,)))
+        return tuple(splices)
 
     def wrap(self, statements: Sequence[Statement], header: str) -> tuple[Change, ...]:
         """Puts statements into a `with` block whose header names `torch`."""
@@ -112,15 +133,20 @@ class Source(Tree):
 
     def import_torch(self) -> tuple[Insert, ...]:
         """Nothing, where the name is bound already or may be, by another cell."""
-        aliases = (
-            node for node in self.walk(self.module) if isinstance(node, cst.ImportAlias) and not node.asname
-        )
-        imported = (alias for alias in aliases if isinstance(self.parent(alias), cst.Import))
-        if self.unit.cell or any(alias.evaluated_name.partition(".")[0] == "torch" for alias in imported):
+        shares_names = self.unit.cell is not None and not self.lines[0].startswith("%%writefile")
+        scope = self.scopes.get(self.module)
+        if shares_names or (scope is not None and scope.assignments["torch"]):
             return ()
-        lines = (line for line in self.module.body if isinstance(line, cst.SimpleStatementLine))
-        imports = [line for line in lines if isinstance(line.body[0], cst.Import | cst.ImportFrom)]
-        first = next((line for line in imports if "__future__" not in self.code(line)), None)
-        if first is None and imports:
+        imports = []
+        for line in self.module.body:
+            if isinstance(line, cst.SimpleStatementLine) and isinstance(
+                line.body[0], cst.Import | cst.ImportFrom
+            ):
+                imports.append(line)
+        for line in imports:
+            if "__future__" not in self.code(line):
+                return (self.lines_before(line, "import torch"),)
+        if imports:
             return (self.lines_after(imports[-1], "import torch"),)
-        return (self.lines_before(first or self.module.body[-1], "import torch"),)
+        has_docstring = self.module.get_docstring() is not None
+        return (self.lines_before(self.module.body[int(has_docstring)], "import torch"),)

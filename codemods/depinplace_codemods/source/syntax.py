@@ -1,33 +1,15 @@
-"""What an expression says about tensors, by its form alone."""
+"""What an expression says by its form alone. Whatever has to be proved is in `analysis`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import libcst as cst
 
-PIECES = {"chunk", "split", "unbind", "split_with_sizes"}
-# These may return their receiver's own memory.
-_VIEWS = PIECES | {
-    "view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel", "squeeze", "unsqueeze",
-    "t", "transpose", "permute", "movedim", "swapaxes", "narrow", "select", "diagonal", "unfold", "as_strided",
-    "expand", "expand_as", "broadcast_to", "tensor_split", "detach", "contiguous", "numpy", "from_numpy",
-    "to", "type", "type_as", "float", "double", "half", "bfloat16", "long", "bool", "cpu", "cuda", "as_tensor",
-    "values", "items", "get", "pop",
-}  # fmt: skip
-_VIEW_ATTRIBUTES = {"data", "T", "mT", "H", "real", "imag"}
-_PASS_THROUGH = {
-    "zip", "enumerate", "reversed", "list", "tuple", "dict", "iter", "next", "sorted", "rearrange",
-}  # fmt: skip
-_LIBRARIES = {"torch", "F", "nn", "np", "einops", "functional", "T", "th"}
-_FLAG_POSITION = {
-    **dict.fromkeys(("relu", "relu6", "selu", "silu", "mish", "hardsigmoid", "hardswish"), 1),
-    **dict.fromkeys(("elu", "celu", "leaky_relu"), 2),
-    **dict.fromkeys(("hardtanh", "threshold", "dropout", "dropout1d", "dropout2d", "dropout3d"), 3),
-    **dict.fromkeys(("alpha_dropout", "feature_alpha_dropout"), 3),
-    "rrelu": 4,
-}
-METADATA = {"shape", "size", "dtype", "device", "ndim", "dim", "numel", "new_zeros", "new_ones", "new_empty"}
+from depinplace_codemods.source import operations
+from depinplace_codemods.source.tree import Function
+
+_USUAL_NAMES_OF_TORCH = {"torch", "F", "nn", "np", "functional", "T", "th"}
 
 
 def dotted(node: cst.CSTNode | None) -> str | None:
@@ -39,10 +21,24 @@ def dotted(node: cst.CSTNode | None) -> str | None:
     return None
 
 
+def root(path: str) -> str:
+    return path.partition(".")[0]
+
+
+def last_name(path: str) -> str:
+    return path.rpartition(".")[2]
+
+
 def callee(call: cst.Call) -> str:
     """The last name of what is called."""
-    function = call.func
-    return function.attr.value if isinstance(function, cst.Attribute) else dotted(function) or ""
+    if isinstance(call.func, cst.Attribute):
+        return call.func.attr.value
+    return dotted(call.func) or ""
+
+
+def receiver(call: cst.Call) -> cst.BaseExpression | None:
+    """`a` in `a.b()`."""
+    return call.func.value if isinstance(call.func, cst.Attribute) else None
 
 
 def is_in_place(call: cst.Call) -> bool:
@@ -50,31 +46,37 @@ def is_in_place(call: cst.Call) -> bool:
     return name.endswith("_") and not name.endswith("__")
 
 
+def is_constant(node: cst.CSTNode) -> bool:
+    if isinstance(node, cst.UnaryOperation):
+        return is_constant(node.expression)
+    return isinstance(node, cst.BaseNumber | cst.BaseString | cst.Ellipsis) or dotted(node) in (
+        "None",
+        "True",
+        "False",
+    )
+
+
 def subject(call: cst.Call) -> cst.BaseExpression | None:
-    """The tensor that a method or a function of torch works on."""
-    function = call.func
-    if (
-        isinstance(function, cst.Attribute)
-        and (dotted(function.value) or "").partition(".")[0] not in _LIBRARIES
-    ):
-        return function.value
-    return call.args[0].value if call.args and not call.args[0].star else None
+    """The tensor that a method or a function of torch seems to work on."""
+    owner = receiver(call)
+    if owner is not None and root(dotted(owner) or "") not in _USUAL_NAMES_OF_TORCH:
+        return owner
+    if call.args and not call.args[0].star:
+        return call.args[0].value
+    return None
 
 
 def viewed(node: cst.BaseExpression) -> cst.BaseExpression | None:
-    """The expression whose memory this one may share, one step in."""
-    if isinstance(node, cst.Subscript):
-        return node.value
-    if (
-        isinstance(node, cst.Attribute)
-        and node.attr.value in _VIEW_ATTRIBUTES
-        and dotted(node.value) != "self"
-    ):
-        return node.value
-    if isinstance(node, cst.Call) and (callee(node) in _VIEWS or is_in_place(node)):
-        inner = subject(node)
-        return None if dotted(inner) == "self" else inner
-    return None
+    """The expression whose memory this one seems to share, one step in."""
+    inner = None
+    match node:
+        case cst.Subscript():
+            inner = node.value
+        case cst.Attribute() if node.attr.value in operations.VIEW_ATTRIBUTES:
+            inner = node.value
+        case cst.Call() if callee(node) in operations.VIEWS or is_in_place(node):
+            inner = subject(node)
+    return None if dotted(inner) == "self" else inner
 
 
 def base(node: cst.BaseExpression) -> cst.BaseExpression:
@@ -84,33 +86,16 @@ def base(node: cst.BaseExpression) -> cst.BaseExpression:
     return node
 
 
-def shared_parts(node: cst.CSTNode) -> Iterator[cst.BaseExpression]:
-    """The innermost expressions whose memory a value may hold, through views, containers and choices."""
-    if isinstance(node, cst.BaseExpression):
-        node = base(node)
-    match node:
-        case cst.Tuple(elements=items) | cst.List(elements=items) | cst.Dict(elements=items):
-            parts = [item.value for item in items]
-        case cst.IfExp():
-            parts = [node.body, node.orelse]
-        case cst.BooleanOperation():
-            parts = [node.left, node.right]
-        case (
-            cst.BinaryOperation(right=cst.Tuple() | cst.List())
-            | cst.BinaryOperation(left=cst.Tuple() | cst.List())
-        ):
-            parts = [node.left, node.right]
-        case cst.Call() if callee(node) in _PASS_THROUGH:
-            parts = [argument.value for argument in node.args]
-        case cst.NamedExpr():
-            parts = [node.value]
-        case cst.BaseExpression():
-            yield node
-            return
-        case _:
-            return
-    for part in parts:
-        yield from shared_parts(part)
+def base_name(node: cst.BaseExpression) -> str | None:
+    return dotted(base(node))
+
+
+def has_slice(item: cst.Subscript) -> bool:
+    """Whether an index is one that only tensors and arrays take, or at least no dict."""
+    if len(item.slice) > 1:
+        return True
+    index = item.slice[0].slice
+    return not isinstance(index, cst.Index) or isinstance(index.value, cst.Ellipsis | cst.Comparison)
 
 
 def targets(node: cst.CSTNode) -> Iterator[cst.BaseExpression]:
@@ -122,63 +107,97 @@ def targets(node: cst.CSTNode) -> Iterator[cst.BaseExpression]:
         yield node
 
 
+def paired(left: cst.CSTNode, right: cst.CSTNode) -> list[tuple[cst.BaseExpression, cst.BaseExpression]]:
+    """The two sides of `a, b = c, d`, item by item. Empty if they are not both written out."""
+    if not isinstance(left, cst.Tuple | cst.List) or not isinstance(right, cst.Tuple | cst.List):
+        return []
+    if len(left.elements) != len(right.elements):
+        return []
+    if any(isinstance(element, cst.StarredElement) for element in (*left.elements, *right.elements)):
+        return []
+    return [(name.value, value.value) for name, value in zip(left.elements, right.elements, strict=True)]
+
+
 def bindings(statement: cst.CSTNode) -> list[tuple[cst.BaseExpression, cst.BaseExpression]]:
     """What an assignment binds, and to which value. An unpacked target gets the whole value."""
     if isinstance(statement, cst.AnnAssign) and statement.value:
         return [(statement.target, statement.value)]
-    if not isinstance(statement, cst.Assign):
-        return []
     pairs: list[tuple[cst.BaseExpression, cst.BaseExpression]] = []
-    for left in (target.target for target in statement.targets):
-        right = statement.value
-        if (
-            isinstance(left, cst.Tuple)
-            and isinstance(right, cst.Tuple)
-            and len(left.elements) == len(right.elements)
-        ):
-            for name, value in zip(left.elements, right.elements, strict=True):
-                pairs += [(target, value.value) for target in targets(name.value)]
-        else:
-            pairs += [(target, right) for target in targets(left)]
+    if isinstance(statement, cst.SimpleStatementLine):
+        for small in statement.body:
+            pairs += bindings(small)
+    elif isinstance(statement, cst.Assign):
+        for assigned in statement.targets:
+            for left, right in paired(assigned.target, statement.value) or [
+                (assigned.target, statement.value)
+            ]:
+                pairs += [(target, right) for target in targets(left)]
     return pairs
 
 
 def keyword(call: cst.Call, name: str) -> cst.Arg | None:
-    return next(
-        (argument for argument in call.args if argument.keyword and argument.keyword.value == name), None
-    )
+    return find_argument(call.args, name, None)
 
 
 def argument(call: cst.Call, name: str, position: int | None) -> cst.Arg | None:
-    positional = [argument for argument in call.args if not argument.keyword]
-    if (
-        position is not None
-        and position < len(positional)
-        and not any(a.star for a in positional[: position + 1])
-    ):
-        return positional[position]
-    return keyword(call, name)
+    return find_argument(call.args, name, position)
+
+
+def find_argument(arguments: Sequence[cst.Arg], name: str, position: int | None) -> cst.Arg | None:
+    for index, given in enumerate(arguments):
+        if given.star:
+            position = None  # what follows may stand anywhere
+        elif given.keyword:
+            if given.keyword.value == name:
+                return given
+        elif index == position:
+            return given
+    return None
 
 
 def inplace_flag(call: cst.Call) -> cst.Arg | None:
     """Of a function such as `F.relu`, by keyword or by position."""
-    return argument(call, "inplace", _FLAG_POSITION.get(callee(call)))
+    return argument(call, "inplace", operations.FLAG_POSITION.get(callee(call)))
 
 
-def may_return_input(call: cst.Call) -> bool:
-    """For `F.relu(x, True)`, or the layer that `nn.ReLU(True)` builds. Dropout returns its input in eval mode."""
-    name, flag = callee(call), inplace_flag(call)
-    if flag is not None and dotted(flag.value) != "False":
-        return True
-    by_position = name.endswith("LU") and any(dotted(a.value) == "True" for a in call.args)
-    is_empty = name == "Sequential" and not call.args
-    return (
-        by_position or is_empty or name in ("Identity", "Flatten", "Unflatten") or "dropout" in name.lower()
-    )
-
-
-def parameters(function: cst.FunctionDef | cst.Lambda) -> list[str]:
-    """Their names, the positional ones first."""
+def parameter_nodes(function: Function) -> list[cst.Param]:
+    """The positional ones come first."""
     given = function.params
-    starred = (p for p in (given.star_arg, given.star_kwarg) if isinstance(p, cst.Param))
-    return [p.name.value for p in (*given.posonly_params, *given.params, *given.kwonly_params, *starred)]
+    found = [*given.posonly_params, *given.params, *given.kwonly_params]
+    return found + [
+        starred for starred in (given.star_arg, given.star_kwarg) if isinstance(starred, cst.Param)
+    ]
+
+
+def parameters(function: Function) -> list[str]:
+    return [parameter.name.value for parameter in parameter_nodes(function)]
+
+
+def arguments_for(
+    parameter: cst.Param, function: Function, given: Sequence[cst.Arg], bound: int
+) -> list[cst.Arg]:
+    """The arguments that may end up in a parameter. The first `bound` parameters, such as `self`, take none."""
+    positional = [*function.params.posonly_params, *function.params.params][bound:]
+    starred = [each for each in given if each.star]
+    if parameter is function.params.star_arg:
+        return [each for each in given[len(positional) :] if not each.keyword] + starred
+    if parameter is function.params.star_kwarg:
+        named = parameters(function)
+        return [each for each in given if each.keyword and each.keyword.value not in named] + starred
+    if parameter in positional:
+        exact = find_argument(given, parameter.name.value, positional.index(parameter))
+    elif parameter in function.params.kwonly_params:
+        exact = find_argument(given, parameter.name.value, None)
+    else:
+        return []
+    if exact is not None:
+        return [exact]
+    if starred:
+        return [each for each in given[given.index(starred[0]) :] if not each.keyword]
+    return []
+
+
+def decorator_names(function: Function) -> set[str]:
+    if isinstance(function, cst.Lambda):
+        return set()
+    return {dotted(decorator.decorator) or "" for decorator in function.decorators}

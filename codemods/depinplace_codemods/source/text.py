@@ -6,9 +6,7 @@ import io
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from depinplace_codemods.edits import Change, Insert, Move
-from depinplace_codemods.edits import Edit as Edit
-from depinplace_codemods.edits import Splice as Splice
+from depinplace_codemods.edits import Change, Insert, Move, Splice
 from depinplace_codemods.facts.places import Site
 
 
@@ -28,35 +26,52 @@ class Edited:
         self._lines = split_lines(original)
         self._splices: dict[int, list[Splice]] = defaultdict(list)
         self._beside: dict[tuple[int, bool], list[Insert | Move]] = defaultdict(list)
-        moved: set[int] = set()
+        self._moved: set[int] = set()
         for change in dict.fromkeys(changes):
-            if isinstance(change, Splice):
-                self._splices[change.line].append(change)
-                continue
-            self._beside[change.line, change.before].append(change)
-            moved.update(range(change.first, change.last + 1) if isinstance(change, Move) else ())
+            self._note(change)
         for splices in self._splices.values():
             splices.sort(key=lambda splice: (splice.start, splice.end, splice.order))
         self._new_lines: list[str] = []
         self._inserted: set[int] = set()
+        self.origins = self._assemble()  # for each new line, the number of the old one
+        self.text = "".join(self._new_lines)
+        if not original.endswith(("\n", "\r")):
+            self.text = self.text.removesuffix("\n").removesuffix("\r")
+
+    def _note(self, change: Change) -> None:
+        if isinstance(change, Splice):
+            self._splices[change.line].append(change)
+            return
+        self._beside[change.line, change.before].append(change)
+        if isinstance(change, Move):
+            self._moved.update(range(change.first, change.last + 1))
+
+    def _assemble(self) -> tuple[int, ...]:
+        """Each finding has its own diff, so the lines between changes are copied in one piece."""
         origins: list[int] = []
-        # Each finding has its own diff, so the lines in between are copied in one piece.
-        done, end = 0, len(self._lines) + 1
-        for number in sorted({*self._splices, *(line for line, _ in self._beside), *moved, end} - {0}):
+        anchors = {line for line, _ in self._beside}
+        done = 0
+        for number in sorted({*self._splices, *anchors, *self._moved} - {0}):
             self._new_lines += self._lines[done : number - 1]
             origins += range(done + 1, number)
             done = number
-            for line, origin, inserted in () if number in moved or number == end else self._rows(number):
+            if number in self._moved:
+                continue
+            for line, origin, is_inserted in self._rows(number):
                 self._new_lines.append(line)
                 origins.append(origin)
-                self._inserted.update([len(origins)] * inserted)
-        self.origins = tuple(origins)
-        text = "".join(self._new_lines)
-        self.text = text if original.endswith(("\n", "\r")) else text.removesuffix("\n").removesuffix("\r")
+                if is_inserted:
+                    self._inserted.add(len(origins))
+        self._new_lines += self._lines[done:]
+        origins += range(done + 1, len(self._lines) + 1)
+        return tuple(origins)
 
     def _ending(self, number: int) -> str:
-        endings = (line[len(line.rstrip("\r\n")) :] for line in self._lines[max(number - 2, 0) : number])
-        return next(filter(None, reversed(list(endings))), "\n")
+        """The last line may have none, and then takes that of the line above."""
+        for line in reversed(self._lines[max(number - 2, 0) : number]):
+            if ending := line[len(line.rstrip("\r\n")) :]:
+                return ending
+        return "\n"
 
     def _rows(self, number: int) -> Iterator[tuple[str, int, bool]]:
         yield from self._neighbours(number, before=True)

@@ -1,79 +1,87 @@
-"""Picks the best edits for a set of faults that have not failed yet and do not collide."""
+"""Picks the best edits for a set of faults, so that they do not collide and none is spare."""
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
-from depinplace_codemods import rules
+from depinplace.repair.offers import Options
 from depinplace_codemods.edits import Change, Edit, Move, clash
 from depinplace_codemods.facts.faults import Fault
-from depinplace_codemods.source.project import Project
+from depinplace_codemods.ranks import Tier
 
 Batch = dict[Edit, list[Fault]]  # each edit with the faults that it is meant to repair
 
 
 def identity(fault: Fault) -> Hashable:
     """What stays the same about a fault from run to run."""
-    backward = fault.backward.stack if fault.backward and fault.write and fault.write.is_update else ()
-    writes = tuple((frame.site.unit, frame.site.end_line) for frame in (*fault.written, *backward))
-    return writes, saved_sites(fault)
+    frames = fault.written
+    if fault.backward and fault.write and fault.write.is_update:
+        frames += fault.backward.stack
+    lines = tuple((frame.site.unit, frame.site.end_line) for frame in frames)
+    return lines, saved_sites(fault)
 
 
 def saved_sites(fault: Fault) -> Hashable:
     return tuple(frame.site.span for frame in fault.saved)
 
 
-def choose(
-    faults: Sequence[Fault], project: Project, kept: Sequence[Edit], usable: Callable[[Fault, Edit], bool]
-) -> Batch:
-    project.faults = faults
-    options = [[edit for edit in rules.candidates(fault, project) if usable(fault, edit)] for fault in faults]
-    same_tensor = defaultdict(list)
-    for index, fault in enumerate(faults):
-        same_tensor[saved_sites(fault)].append(index)
-    covers: dict[Edit, set[int]] = defaultdict(set)
-    for index, edits in enumerate(options):
-        for edit in edits:
-            later = same_tensor[saved_sites(faults[index])] if _shields(edit, faults[index]) else ()
-            covers[edit] |= {index, *(other for other in later if _is_shielded(faults[other], edit))}
-
+def choose(options: Options, kept: Sequence[Edit]) -> Batch:
+    repairs = _faults_repaired(options)
     fixed, taken = _Taken(kept), _Taken(kept)
     chosen: list[Edit] = []
-    covered: set[int] = set()
-    for index in sorted(
-        range(len(faults)), key=lambda i: [frame.site.line for frame in faults[i].written[::-1]]
-    ):
-        possible = [
-            edit
-            for edit in options[index]
-            if index not in covered and edit not in kept and fixed.admits(edit)
-        ]
+    covered: set[Fault] = set()
+    for fault in sorted(options, key=_place_in_program):
+        if fault in covered:
+            continue
+        possible = [edit for edit in options[fault] if edit not in kept and fixed.admits(edit)]
         # If the good edits collide with this batch, the fault waits for the next: it may be gone by then.
-        free = [edit for edit in possible if int(edit.rank) == int(possible[0].rank) and taken.admits(edit)]
-        if free:
-            # Within a rank, an edit that repairs several faults saves lines.
-            best = min(free, key=lambda e: (int(e.rank), e.rank - _bonus(e, len(covers[e] - covered))))
-            chosen.append(best)
-            taken.add(best)
-            covered |= covers[best]
-    times_covered = defaultdict[int, int](int)
+        free = [edit for edit in possible if edit.rank.tier is possible[0].rank.tier and taken.admits(edit)]
+        if not free:
+            continue
+        best = min(free, key=lambda edit: _cost(edit, len(repairs[edit] - covered)))
+        chosen.append(best)
+        taken.add(best)
+        covered |= repairs[best]
+    position = {fault: index for index, fault in enumerate(options)}
+    return {edit: sorted(repairs[edit], key=position.__getitem__) for edit in _needed(chosen, repairs)}
+
+
+def _place_in_program(fault: Fault) -> list[int]:
+    return [frame.site.line for frame in reversed(fault.written)]
+
+
+def _cost(edit: Edit, faults: int) -> tuple[int, ...]:
+    """Among equals, a copy that repairs several faults saves lines."""
+    if edit.rank.tier > Tier.COPY:
+        return (edit.rank,)
+    return edit.rank, edit.loops, -faults
+
+
+def _faults_repaired(options: Options) -> dict[Edit, set[Fault]]:
+    with_same_save = defaultdict(list)
+    for fault in options:
+        with_same_save[saved_sites(fault)].append(fault)
+    repairs: dict[Edit, set[Fault]] = defaultdict(set)
+    for fault, edits in options.items():
+        for edit in edits:
+            repairs[edit].add(fault)
+            if _shields(edit, fault):
+                others = with_same_save[saved_sites(fault)]
+                repairs[edit].update(other for other in others if _is_shielded(other, edit))
+    return repairs
+
+
+def _needed(chosen: Iterable[Edit], repairs: Mapping[Edit, set[Fault]]) -> list[Edit]:
+    """An edit is spare if later choices repair all its faults too."""
+    times_repaired = Counter(fault for edit in chosen for fault in repairs[edit])
+    needed = []
     for edit in chosen:
-        for index in covers[edit]:
-            times_covered[index] += 1
-    batch: Batch = {}
-    for edit in chosen:
-        if all(times_covered[index] > 1 for index in covers[edit]):
-            for index in covers[edit]:
-                times_covered[index] -= 1
+        if all(times_repaired[fault] > 1 for fault in repairs[edit]):
+            times_repaired.subtract(repairs[edit])
         else:
-            batch[edit] = [faults[index] for index in sorted(covers[edit])]
-    return batch
-
-
-def _bonus(edit: Edit, faults: int) -> float:
-    return 0.15 * math.log2(min(faults, 4)) if edit.rank < 2.6 else 0.0
+            needed.append(edit)
+    return needed
 
 
 def _shields(edit: Edit, fault: Fault) -> bool:
@@ -81,10 +89,9 @@ def _shields(edit: Edit, fault: Fault) -> bool:
     if edit.shields is None or not fault.saved:
         return False
     unit, lines = edit.shields
-    written = (
-        frame.site.end_line for frame in fault.written if frame.site.unit == unit and frame.site.line in lines
-    )
-    below = range(min(written, default=lines.start) + 1, lines.stop)
+    writes = [frame.site for frame in fault.written if frame.site.unit == unit]
+    first_write = min((site.end_line for site in writes if site.line in lines), default=lines.start)
+    below = range(first_write + 1, lines.stop)
     return not any(frame.site.unit == unit and frame.site.line in below for frame in fault.saved)
 
 
@@ -111,4 +118,7 @@ class _Taken:
             self._changes[self._place(change)].append(change)
 
     def admits(self, edit: Edit) -> bool:
-        return not any(clash(new, old) for new in edit.changes for old in self._changes[self._place(new)])
+        for change in edit.changes:
+            if any(clash(change, earlier) for earlier in self._changes[self._place(change)]):
+                return False
+        return True

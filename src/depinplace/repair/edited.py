@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from depinplace.sources.documents import Documents
 from depinplace_codemods.edits import Change, Edit
-from depinplace_codemods.facts.faults import Fault, Stack
-from depinplace_codemods.facts.places import Site, Unit
+from depinplace_codemods.facts.faults import Backward, Fault, Stack, Write
+from depinplace_codemods.facts.places import Line, Site, Unit
+from depinplace_codemods.facts.training import Names
 from depinplace_codemods.source.text import Edited
 
 
@@ -25,20 +26,51 @@ def contents(documents: Documents, edits: Sequence[Edit]) -> dict[str, bytes]:
     return documents.edited({unit: edited.text for unit, edited in apply(documents, edits).items()})
 
 
-def in_original(fault: Fault, edited: dict[Unit, Edited]) -> Fault:
-    def site(new: Site) -> Site:
-        return edited[new.unit].original_site(new) if new.unit in edited else new
-
-    def stack(frames: Stack) -> Stack:
-        return tuple(replace(frame, site=site(frame.site)) for frame in frames)
-
-    write, backward = fault.write, fault.backward
-    if write and (layer := write.layer):
-        others = tuple(tuple(map(site, built)) for built in layer.others)
-        write = replace(write, layer=replace(layer, built=tuple(map(site, layer.built)), others=others))
+def in_original(fault: Fault, edited: Mapping[Unit, Edited]) -> Fault:
+    original = _Original(edited)
     return replace(
         fault,
-        write=write and replace(write, stack=stack(write.stack)),
-        saved=stack(fault.saved),
-        backward=backward and replace(backward, stack=stack(backward.stack)),
+        write=fault.write and original.write(fault.write),
+        saved=original.stack(fault.saved),
+        origin=original.stack(fault.origin),
+        backward=fault.backward and original.backward(fault.backward),
     )
+
+
+class _Original:
+    def __init__(self, edited: Mapping[Unit, Edited]) -> None:
+        self._edited = edited
+
+    def site(self, site: Site) -> Site:
+        if site.unit not in self._edited:
+            return site
+        return self._edited[site.unit].original_site(site)
+
+    def stack(self, frames: Stack) -> Stack:
+        return tuple(replace(frame, site=self.site(frame.site)) for frame in frames)
+
+    def write(self, write: Write) -> Write:
+        layer = write.layer
+        if layer is not None:
+            others = tuple(tuple(map(self.site, built)) for built in layer.others)
+            layer = replace(layer, built=tuple(map(self.site, layer.built)), others=others)
+        return replace(write, stack=self.stack(write.stack), layer=layer)
+
+    def backward(self, backward: Backward) -> Backward:
+        training = replace(
+            backward.training,
+            names=tuple(map(self._names, backward.training.names)),
+            lines_stepped=self._lines(backward.training.lines_stepped),
+            lines_built=self._lines(backward.training.lines_built),
+        )
+        return Backward(self.stack(backward.stack), training)
+
+    def _names(self, names: Names) -> Names:
+        placed = dict(names)
+        for path, named in names.items():
+            if named.built_at:
+                placed[path] = named._replace(built_at=self.site(named.built_at))
+        return placed
+
+    def _lines(self, lines: Iterable[Line]) -> frozenset[Line]:
+        return frozenset((unit, self.site(Site(unit, line, line)).line) for unit, line in lines)

@@ -6,17 +6,19 @@ traced runs show which faults are left, and halving finds an edit that changes t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from depinplace.diagnosis.explanation import line_of
 from depinplace.findings import Verification
 from depinplace.repair.choice import Batch, choose, identity, saved_sites
+from depinplace.repair.offers import Options
 from depinplace.repair.verdict import Verdict, Verifier
 from depinplace_codemods.edits import Edit, Move
 from depinplace_codemods.facts.faults import Fault, Kind
-from depinplace_codemods.source.project import Project
 
 MOST_TRIALS = 60
+_FAINT_ERROR = 1e-2  # a silent fault with a smaller effect could hide within the tolerance
 
 
 @dataclass
@@ -33,62 +35,67 @@ class _GiveUp(Exception):
 
 
 class Search:
-    def __init__(self, verifier: Verifier, project: Project, say: Callable[[str], None]) -> None:
-        self._verifier, self._project, self._say = verifier, project, say
+    def __init__(self, verifier: Verifier, say: Callable[[str], None]) -> None:
+        self._verifier, self._say = verifier, say
         self._trials = 0
-        self._reproducible = False
-        self._failed: set[Edit] = set()
+        self._is_reproducible = False
+        self._progress = Progress([])
+        self._failed: set[tuple[Edit, bool]] = (
+            set()
+        )  # an edit may fail as a safe one and pass as an unsafe one
+        self.refuted: dict[Edit, str] = {}  # these run, and give other numbers
         self.rejections: dict[Hashable, str] = {}  # why the first edit for a fault was rejected
         self.gave_up = ""
+        self.cannot_verify = ""
 
-    def improve(
-        self, start: Progress, admits: Callable[[Fault, Edit], bool], weaken: bool = False
-    ) -> Progress:
-        """Adds edits that `admits` admits. With `weaken`, they all get the check of unsafe edits."""
+    def improve(self, start: Progress, offers: Callable[[Sequence[Fault]], Options]) -> Progress:
         self._progress = Progress(list(start.remaining), dict(start.edits), start.verifications)
         try:
-            while batch := self._next_batch(admits, weaken):
-                if self._round(batch):
+            while not self.gave_up and (batch := self._next_batch(offers)):
+                if self._repairs_all(batch):
                     return self._progress
         except _GiveUp as reason:
             self.gave_up = str(reason)
         return self._settle(start)
 
-    def _next_batch(self, admits: Callable[[Fault, Edit], bool], weaken: bool) -> Batch:
-        def usable(fault: Fault, edit: Edit) -> bool:
-            return edit not in self._failed and admits(fault, edit)
+    def broke_program(self, edit: Edit) -> bool:
+        """Whether the edit was tried, and the program crashed or kept its fault."""
+        return (edit, edit.safe) in self._failed and edit not in self.refuted
 
-        batch = choose(self._progress.remaining, self._project, list(self._progress.edits), usable)
-        return {_weakened(edit) if weaken and edit.safe else edit: faults for edit, faults in batch.items()}
+    def _next_batch(self, offers: Callable[[Sequence[Fault]], Options]) -> Batch:
+        untried = {}
+        for fault, edits in offers(self._progress.remaining).items():
+            untried[fault] = [edit for edit in edits if (edit, edit.safe) not in self._failed]
+        return choose(untried, list(self._progress.edits))
 
     def _verify(self, edits: Sequence[Edit], traced: bool) -> Verdict:
         self._trials += 1
-        self._say(f"Verifying {len(edits)} edit{'s' * (len(edits) != 1)} (trial {self._trials})")
+        noun = "edit" if len(edits) == 1 else "edits"
+        self._say(f"Verifying {len(edits)} {noun} (trial {self._trials})")
         return self._verifier.verify(edits, traced)
 
-    def _round(self, batch: Batch) -> bool:
-        """Tries a batch. True if no fault is left."""
-        progress = self._progress
-        meant = {identity(fault) for faults in batch.values() for fault in faults}
+    def _repairs_all(self, batch: Batch) -> bool:
+        before = self._progress
+        meant = _identities(batch)
         known_bad = None
-        # A silent fault that an edit misses can hide within the tolerance. Only the tracer sees that it is gone.
-        if all(identity(fault) in meant and not _is_faint(fault) for fault in progress.remaining):
-            verdict = self._verify([*progress.edits, *batch], traced=False)
+        # Only the tracer can see that a faint fault is gone.
+        if all(identity(fault) in meant and not _is_faint(fault) for fault in before.remaining):
+            verdict = self._verify([*before.edits, *batch], traced=False)
             if not verdict.failure:
-                self._progress = Progress([], progress.edits | batch, verdict.verifications)
+                self._progress = Progress([], before.edits | batch, verdict.verifications)
                 return True
-            silent = any(fault.kind is Kind.SILENT or fault.gradient_error for fault in progress.remaining)
-            known_bad = None if verdict.still_raises or (silent and verdict.differs) else verdict
+            if not _may_be_a_fault_left(verdict, before.remaining):
+                known_bad = verdict
         self._sift(batch, known_bad)
         if self._progress.remaining:
             return False
         verdict = self._verify(list(self._progress.edits), traced=False)
         if verdict.failure:  # the tracer saw no fault, and PyTorch disagrees
             self._reject(batch, verdict)
-            self._progress = progress
-        else:
-            self._progress.verifications = verdict.verifications
-        return not verdict.failure
+            self._progress = before
+            return False
+        self._progress.verifications = verdict.verifications
+        return True
 
     def _sift(self, batch: Batch, verdict: Verdict | None) -> bool:
         """Keeps the edits of a batch that help. True if none of them broke the program."""
@@ -98,45 +105,47 @@ class Search:
         if not verdict.failure:
             self._keep_helpful(batch, verdict)
             return True
-        suspects = {
-            e: faults for e, faults in batch.items() if len(batch) == 1 or _touches(e, verdict.crashed_at)
-        }
-        if len(suspects) == 1:
+        culprits = [edit for edit in batch if len(batch) == 1 or _touches(edit, verdict.crashed_at)]
+        if len(culprits) == 1:
             if verdict.differs:
                 self._require_reproducible()
-            self._reject(suspects, verdict)
+            self._reject({culprits[0]: batch[culprits[0]]}, verdict)
             return False
         items = list(batch.items())
-        first_is_good = self._sift(dict(items[: len(items) // 2]), None)
-        rest = dict(items[len(items) // 2 :])
-        self._sift(rest, replace(verdict, crashed_at=None) if first_is_good and len(rest) > 1 else None)
+        first, rest = dict(items[: len(items) // 2]), dict(items[len(items) // 2 :])
+        rest_is_bad = self._sift(first, None) and len(rest) > 1
+        self._sift(rest, replace(verdict, crashed_at=None) if rest_is_bad else None)
         return False
 
     def _keep_helpful(self, batch: Batch, verdict: Verdict) -> None:
         left = set(map(identity, verdict.remaining))
         # An edit that only takes the write out of the tracer's sight has not helped.
         unexplained = {saved_sites(fault) for fault in verdict.remaining if fault.write is None}
-        helpful = {
-            edit: faults
-            for edit, faults in batch.items()
-            if any(identity(fault) not in left and saved_sites(fault) not in unexplained for fault in faults)
-        }
-        useless = {edit: faults for edit, faults in batch.items() if edit not in helpful}
+        helpful: Batch = {}
+        useless: Batch = {}
+        for edit, faults in batch.items():
+            if any(identity(fault) not in left and saved_sites(fault) not in unexplained for fault in faults):
+                helpful[edit] = faults
+            else:
+                useless[edit] = faults
         self._reject(useless, Verdict("the fault stays"))
-        if helpful:
-            # An edit may also have removed faults that it was not chosen for.
-            meant = {identity(fault) for faults in helpful.values() for fault in faults}
-            accounted = left | meant
-            for fault in (f for f in self._progress.remaining if identity(f) not in accounted):
-                closest = max(helpful, key=lambda edit: any(f.saved == fault.saved for f in helpful[edit]))
+        if not helpful:
+            return
+        # An edit may also have removed faults that it was not chosen for.
+        accounted = left | _identities(helpful)
+        for fault in self._progress.remaining:
+            if identity(fault) not in accounted:
+                closest = _closest(helpful, fault)
                 helpful[closest] = [*helpful[closest], fault]
-            # What was verified included the useless edits, so without them it has to be verified again.
-            verifications = [] if useless else verdict.verifications
-            self._progress = Progress(verdict.remaining, self._progress.edits | helpful, verifications)
+        # What was verified included the useless edits, so without them it has to be verified again.
+        verifications = [] if useless else verdict.verifications
+        self._progress = Progress(verdict.remaining, self._progress.edits | helpful, verifications)
 
     def _reject(self, batch: Batch, verdict: Verdict) -> None:
         for edit, faults in batch.items():
-            self._failed.add(edit)
+            self._failed.add((edit, edit.safe))
+            if verdict.differs:
+                self.refuted[edit] = verdict.failure
             self._say(f"Rejected: {edit.description} ({edit.rule}), as {verdict.failure}")
             for fault in faults:
                 self.rejections.setdefault(
@@ -144,46 +153,59 @@ class Search:
                 )
 
     def _require_reproducible(self) -> None:
-        if not self._reproducible and (failure := self._verify([], traced=True).failure):
+        if self._is_reproducible:
+            return
+        if failure := self._verify([], traced=True).failure:
+            self.cannot_verify = f"in a second run of the unedited program, {failure}"
             raise _GiveUp(
                 f"The program is not reproducible, so no repair can be verified: in a second run, {failure}. "
-                "Take out what depends on the clock, on thread timing or on the system's randomness."
+                "Take out what depends on thread timing or on the process."
             )
-        self._reproducible = True
+        self._is_reproducible = True
 
     def _settle(self, start: Progress) -> Progress:
         """Some faults stay. Keeps the edits that repair a line in full, verified with the others bridged."""
         progress = self._progress
-        unrepaired = {_line(fault) for fault in progress.remaining}
-        edits = {
-            edit: faults
-            for edit, faults in progress.edits.items()
-            if edit in start.edits or any(_line(fault) not in unrepaired for fault in faults)
-        }
+        unrepaired = _lines(progress.remaining)
+        edits: Batch = {}
+        for edit, faults in progress.edits.items():
+            if edit in start.edits or _lines(faults) - unrepaired:
+                edits[edit] = faults
         if edits.keys() == start.edits.keys():
             return start
-        if edits.keys() != progress.edits.keys() or not progress.verifications or not progress.remaining:
+        is_verified = edits.keys() == progress.edits.keys() and progress.verifications and progress.remaining
+        if not is_verified:
             verdict = self._verify(list(edits), traced=bool(progress.remaining))
             if verdict.failure:
                 return start
             progress = Progress(verdict.remaining, edits, verdict.verifications)
-        introduced = {_line(fault) for fault in progress.remaining} - {
-            _line(fault) for fault in start.remaining
-        }
-        return start if introduced else progress
+        has_new_faults = bool(_lines(progress.remaining) - _lines(start.remaining))
+        return start if has_new_faults else progress
 
 
-def _weakened(edit: Edit) -> Edit:
-    note = "The program has no gradients as written, so only its forward values could be compared."
-    return replace(edit, safe=False, keeps_first_step=False, note=note)
+def _identities(batch: Batch) -> set[Hashable]:
+    return {identity(fault) for faults in batch.values() for fault in faults}
+
+
+def _lines(faults: Iterable[Fault]) -> set[Hashable]:
+    return set(map(line_of, faults))
+
+
+def _closest(batch: Batch, fault: Fault) -> Edit:
+    for edit, faults in batch.items():
+        if any(other.saved == fault.saved for other in faults):
+            return edit
+    return next(iter(batch))
 
 
 def _is_faint(fault: Fault) -> bool:
-    return fault.kind is Kind.SILENT and (fault.gradient_error or 0) < 1e-2
+    return fault.kind is Kind.SILENT and (fault.gradient_error or 0) < _FAINT_ERROR
 
 
-def _line(fault: Fault) -> Hashable:
-    return tuple((frame.site.unit, frame.site.end_line) for frame in (fault.written or fault.saved)[:1])
+def _may_be_a_fault_left(verdict: Verdict, faults: Iterable[Fault]) -> bool:
+    """On plain PyTorch, a fault that the edits have missed looks like a bad edit."""
+    has_silent = any(fault.kind is Kind.SILENT or fault.gradient_error for fault in faults)
+    return verdict.still_raises or (has_silent and verdict.differs)
 
 
 def _touches(edit: Edit, line: Hashable) -> bool:

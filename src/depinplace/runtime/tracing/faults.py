@@ -138,7 +138,7 @@ class Faults:
         if record.backward:
             fault = replace(fault, backward=Backward(tuple(map(Frame, record.backward.sites))))
         if writer and record.overwrite:
-            fault = self._updates.refined(fault, writer, record.overwrite)
+            fault = self._updates.refined(fault, writer, record.overwrite, record.follows_step)
         return replace(fault, kind=Kind.FREED) if writer and writer.frees else fault
 
 

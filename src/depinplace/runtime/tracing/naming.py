@@ -18,7 +18,7 @@ from torch.nn import Module
 
 from depinplace.runtime.autograd.tensors import is_tensor
 from depinplace.runtime.python.sites import outward
-from depinplace.runtime.tracing.facts import names
+from depinplace.runtime.tracing import names
 
 _DEPTH = 3  # of attributes, to reach a module
 

@@ -32,7 +32,7 @@ from depinplace.runtime.autograd.tensors import (
 )
 from depinplace.runtime.autograd.transforms import unwrapped
 from depinplace.runtime.python.sites import CallPath, Sites
-from depinplace.runtime.tracing.facts import names
+from depinplace.runtime.tracing import names
 from depinplace.runtime.tracing.naming import running_layer
 from depinplace.runtime.tracing.saved import Inspection, Saved, Storages, Use, WriteLog, Writer, same_values
 from depinplace.runtime.tracing.writers import Writers

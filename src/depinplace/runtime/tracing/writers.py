@@ -14,7 +14,7 @@ import torch
 from depinplace.runtime.autograd.tensors import base_of, storage_key
 from depinplace.runtime.python.patches import wrapped
 from depinplace.runtime.python.sites import CallPath, Sites, is_native_thread, outward
-from depinplace.runtime.tracing.facts import names
+from depinplace.runtime.tracing import names
 from depinplace.runtime.tracing.naming import running_layer
 from depinplace.runtime.tracing.saved import Writer
 from depinplace_codemods.facts.faults import Frame, Layer, Write

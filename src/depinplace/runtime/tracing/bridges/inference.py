@@ -27,7 +27,7 @@ from depinplace.runtime.autograd.tensors import (
 )
 from depinplace.runtime.python.patches import in_new_threads, wrapped
 from depinplace.runtime.python.sites import CallPath, error_is_expected
-from depinplace.runtime.tracing.facts import names
+from depinplace.runtime.tracing import names
 from depinplace.runtime.tracing.saved import describe
 from depinplace.runtime.tracing.tracer import Tracer
 from depinplace_codemods.facts.faults import Fault, Frame, Kind, Stack

@@ -22,7 +22,7 @@ from depinplace.runtime.autograd.kernels import Call
 from depinplace.runtime.autograd.tensors import base_of, is_tensor, root_of, storage_key, tensors_in
 from depinplace.runtime.python.patches import wrapped
 from depinplace.runtime.python.sites import is_machinery
-from depinplace.runtime.tracing.facts import names
+from depinplace.runtime.tracing import names
 from depinplace.runtime.tracing.tracer import Tracer
 from depinplace_codemods.facts.faults import Fault, Frame, Kind, Stack
 from depinplace_codemods.facts.places import Line

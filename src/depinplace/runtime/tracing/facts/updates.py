@@ -1,38 +1,96 @@
-"""Follows a training loop around a parameter update that spoils a backward pass, to tell which fault it is."""
+"""Follows a training loop around a write that spoils a backward pass, to tell which fault it is.
+
+Whom a backward pass was for shows only at the next step, so each faulty pass stays open until then.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from types import FrameType
 
 import torch
 from torch.optim import Optimizer
 
 from depinplace.runtime.autograd import events, graph
 from depinplace.runtime.autograd.events import Pass
+from depinplace.runtime.autograd.tensors import is_tensor
 from depinplace.runtime.python.sites import CallPath
-from depinplace.runtime.tracing.facts import training
+from depinplace.runtime.tracing.facts import carriers
+from depinplace.runtime.tracing.facts.roles import Roles
 from depinplace.runtime.tracing.saved import Writer
 from depinplace.runtime.tracing.tracer import Hit, Tracer
 from depinplace_codemods.facts.faults import Fault, Kind
-from depinplace_codemods.facts.training import CarriedTensor, Training
+from depinplace_codemods.facts.places import Line, Site
+from depinplace_codemods.facts.training import CarriedTensor, Names, Parameters, Role, Training
 
 _MOST_SNAPSHOTS = 64
 
 
-@dataclass(eq=False)
 class FaultyPass:
-    """The optimizers that step next after a faulty backward."""
+    """What the frames of a faulty backward pass could name, and the optimizers that step next."""
 
-    names: training.BackwardNames
-    carriers: dict[Writer, dict[CarriedTensor, training.Ids]] = field(default_factory=dict)
-    optimizers: set[int] = field(default_factory=set)
-    parameters: set[int] = field(default_factory=set)
+    def __init__(self, roots: list[graph.Node], frames: Sequence[FrameType], roles: Roles) -> None:
+        nodes = graph.reachable(roots)
+        self._leaves = graph.leaves(nodes)  # kept, so that their ids stay theirs
+        self._roles = roles
+        self.names = tuple(map(roles.in_frame, frames))
+        self.frozen = roles.frozen
+        self._tensors = [_leaves_by_name(frame, set(nodes) - set(roots)) for frame in frames]
+        self.carried: dict[Writer, list[carriers.Carried]] = {}
+        self.optimizers: set[int] = set()
+        self.stepped: set[int] = set()
 
-    def steps_any(self, parameters: training.Ids) -> bool:
-        """With no optimizer, any of them may be stepped by hand."""
-        return bool(parameters & self.parameters if self.optimizers else parameters)
+    def wanted(self, updated: Parameters) -> Parameters:
+        """The parameters that the pass is for. With no optimizer: those of the untouched networks."""
+        if self.optimizers or not self.names:
+            return frozenset(self.stepped)
+        reached = frozenset(map(id, self._leaves))
+        groups = [named.parameters for named in self.names[0].values() if named.role is not Role.OTHER]
+        untouched = [group for group in groups if group & reached and not group & updated]
+        return frozenset().union(*untouched) - self.frozen
+
+    def foreign(self, wanted: Parameters, at_fault: Parameters) -> tuple[frozenset[str], ...]:
+        found = []
+        for tensors in self._tensors:
+            leading_there = {name for name, leaves in tensors.items() if leaves & at_fault}
+            found.append(frozenset(name for name in leading_there if not tensors[name] & wanted))
+        return tuple(found)
+
+    def carriers_of(self, writer: Writer) -> tuple[CarriedTensor, ...]:
+        found = []
+        for tensor, trains, trains_alone in self.carried.get(writer, ()):
+            # With no optimizer, any of them may be stepped by hand.
+            would_freeze = bool(trains_alone & self.stepped if self.optimizers else trains_alone)
+            sole_path = tensor.sole_path or would_freeze
+            networks = _networks(self.names, trains)
+            found.append(
+                replace(tensor, sole_path=sole_path, feeds_others=bool(trains_alone), networks=networks)
+            )
+        return tuple(found)
+
+
+def _leaves_by_name(frame: FrameType, nodes: set[graph.Node]) -> dict[str, Parameters]:
+    """For each named tensor that one of the nodes has made, the leaves behind it."""
+    found = {}
+    for name, value, made_by in carriers.with_graph(frame):
+        if is_tensor(value) and made_by[0] in nodes:
+            found[name] = graph.leaf_ids(made_by)
+    return found
+
+
+def _networks(frames: Sequence[Names], parameters: Parameters) -> tuple[str, ...]:
+    """The names of the networks that hold these parameters, and as little else as possible."""
+    chosen: list[str] = []
+    for names in frames:
+        networks = {path: named.parameters for path, named in names.items() if named.role is Role.NETWORK}
+        whole = [path for path, own in networks.items() if own and own <= parameters]
+        for path in [*whole, *networks]:
+            if networks[path] & parameters:
+                chosen.append(path)
+                parameters -= networks[path]
+    return tuple(chosen)
 
 
 @dataclass(eq=False)
@@ -40,32 +98,30 @@ class Overwrite:
     """What one update did to one saved tensor, in the first pass that met it."""
 
     faulty_pass: FaultyPass
-    repeats_backward: bool = False  # the same backward line ran between the save and the write
-    behind: frozenset[int] = frozenset()  # the leaves that the overwritten tensor helps to train
-
-    @property
-    def sequel(self) -> FaultyPass:
-        return self.faulty_pass
-
-
-Sequel, Spoiled = FaultyPass, Overwrite
+    repeats_backward: bool = False  # the same backward line has run since the save
+    behind: Parameters = frozenset()  # the leaves that the overwritten tensor helps to train
 
 
 class Updates:
     def __init__(self, tracer: Tracer, on_new: Callable[[], None]) -> None:
         self._tracer, self._on_new = tracer, on_new
-        self._faulty_passs: list[FaultyPass] = []
+        self._awaiting_step: list[FaultyPass] = []
         self._passes = 0
         self._last_pass: dict[CallPath, int] = {}
         self._step_paths: set[CallPath] = set()
+        self._build_paths: set[CallPath] = set()
+        self._built_at: dict[Parameters, Site] = {}
         self._snapshot_at: dict[Writer, int] = {}
         tracer.writers.on_update = self._update
 
-    def watching(self) -> AbstractContextManager[None]:
-        return events.on_step(self._before_step, self._after_step)
+    def watching(self) -> ExitStack:
+        stack = ExitStack()
+        stack.enter_context(events.on_step(self._before_step, self._after_step))
+        stack.enter_context(events.on_new_parameters(self._built))
+        return stack
 
     def backward_started(self) -> None:
-        self._faulty_passs = [faulty_pass for faulty_pass in self._faulty_passs if not faulty_pass.optimizers]
+        self._awaiting_step = [waiting for waiting in self._awaiting_step if not waiting.optimizers]
 
     def backward_finished(self, path: CallPath) -> None:
         self._passes += 1
@@ -73,64 +129,81 @@ class Updates:
         self._last_pass[path] = self._tracer.tick
 
     def faulty_pass(self, this: Pass, writers: set[Writer]) -> FaultyPass:
-        roots, frames = graph.root_nodes(this.roots), self._tracer.sites.frames(this.frame)
-        carriers = {w: training.carriers(w.snapshot, roots, frames) for w in writers if w.snapshot}
-        self._faulty_passs.append(FaultyPass(training.BackwardNames(roots, frames), carriers))
-        return self._faulty_passs[-1]
-
-    sequel_of = faulty_pass
+        roots = graph.root_nodes(this.roots)
+        frames = self._tracer.sites.frames(this.frame)
+        faulty_pass = FaultyPass(roots, frames, Roles(self._built_at))
+        for writer in writers:
+            if writer.snapshot:
+                faulty_pass.carried[writer] = list(carriers.carried(writer.snapshot, roots, frames))
+        self._awaiting_step.append(faulty_pass)
+        return faulty_pass
 
     def note(self, overwrite: Overwrite, hit: Hit, backward: CallPath) -> None:
         overwrite.repeats_backward |= self._last_pass.get(backward, -1) > hit.saved.tick
         overwrite.behind |= graph.leaf_ids([hit.node] if hit.node else [])
 
-    def refined(self, fault: Fault, writer: Writer, overwrite: Overwrite) -> Fault:
-        """The fault with its true kind, and with the facts that reordering needs."""
-        backward, faulty_pass = fault.backward, overwrite.faulty_pass
-        assert backward is not None
-        carriers = tuple(
-            replace(
-                carrier,
-                sole_path=carrier.sole_path or faulty_pass.steps_any(behind),
-                feeds_others=bool(behind),
-            )
-            for carrier, behind in faulty_pass.carriers.get(writer, {}).items()
-        )
-        is_carried = overwrite.repeats_backward and bool(carriers)
-        if writer.optimizer in faulty_pass.optimizers if writer.optimizer else is_carried:
-            fault = replace(fault, kind=Kind.STALE, carriers=carriers)
-        elif fault.kind is Kind.OVERWRITTEN and _is_between(writer):
-            fault = replace(fault, kind=Kind.ORDER)
-        wanted = faulty_pass.names.wanted(frozenset(faulty_pass.parameters), writer.leaves)
-        loop = Training(
-            inputs=faulty_pass.names.expressions(wanted),
-            foreign=faulty_pass.names.foreign(wanted, writer.leaves),
-            steps_run=frozenset((s.unit, s.line) for path in self._step_paths for s in path.sites),
-            updated=faulty_pass.names.owners(writer.leaves),
+    def refined(self, fault: Fault, writer: Writer, overwrite: Overwrite, follows_step: bool) -> Fault:
+        """The fault with its true kind, and with the facts that the rules for training loops need."""
+        faulty_pass = overwrite.faulty_pass
+        assert fault.backward is not None
+        updated = frozenset() if writer.frees else frozenset(writer.leaves)
+        wanted = faulty_pass.wanted(updated)
+        # Several losses may share one backward line, as long as no step comes between them.
+        awaits_one_step = writer.frees and bool(faulty_pass.optimizers) and not follows_step
+        training = Training(
+            names=faulty_pass.names,
+            wanted=wanted,
+            updated=updated,
+            frozen=faulty_pass.frozen,
+            foreign=faulty_pass.foreign(wanted, updated or overwrite.behind),
             needs_saved=bool(wanted & overwrite.behind),
+            spans_iterations=overwrite.repeats_backward and not awaits_one_step,
+            lines_stepped=_lines(self._step_paths),
+            lines_built=_lines(self._build_paths),
         )
-        return replace(fault, backward=replace(backward, training=loop))
+        fault = replace(fault, carriers=faulty_pass.carriers_of(writer))
+        kind = _kind(fault, writer, faulty_pass, training)
+        assert fault.backward is not None
+        return replace(fault, kind=kind, backward=replace(fault.backward, training=training))
 
     def _update(self, writer: Writer, leaf: torch.Tensor) -> None:
         writer.leaves.add(id(leaf))
         if self._snapshot_at.get(writer) != self._passes and writer.snapshots < _MOST_SNAPSHOTS:
             self._snapshot_at[writer] = self._passes
             writer.snapshots += 1
-            writer.snapshot = training.take_snapshot(self._tracer.sites.frames())
+            writer.snapshot = carriers.take_snapshot(self._tracer.sites.frames())
+
+    def _built(self, parameters: list[torch.Tensor]) -> None:
+        path = self._tracer.current_path()
+        self._build_paths.add(path)
+        if path.sites:
+            self._built_at[frozenset(map(id, parameters))] = path.sites[0]
 
     def _before_step(self, optimizer: Optimizer) -> None:
-        for faulty_pass in self._faulty_passs:
+        for faulty_pass in self._awaiting_step:
             faulty_pass.optimizers.add(id(optimizer))
-            faulty_pass.parameters.update(id(p) for p in events.parameters_of(optimizer) if p.requires_grad)
+            faulty_pass.stepped.update(id(p) for p in events.parameters_of(optimizer) if p.requires_grad)
         self._tracer.writers.optimizer = id(optimizer)
         self._step_paths.add(self._tracer.current_path())
 
     def _after_step(self, optimizer: Optimizer) -> None:
         self._tracer.writers.optimizer = None
-        if self._faulty_passs:
+        if self._awaiting_step:
             self._on_new()
 
 
-def _is_between(writer: Writer) -> bool:
-    """Whether the update is part of the training loop, and not of a forward pass."""
-    return not any(site.function.startswith("forward:") for site in writer.path.sites)
+def _lines(paths: set[CallPath]) -> frozenset[Line]:
+    return frozenset((site.unit, site.end_line) for path in paths for site in path.sites)
+
+
+def _kind(fault: Fault, writer: Writer, faulty_pass: FaultyPass, training: Training) -> Kind:
+    if writer.optimizer:
+        is_stale = writer.optimizer in faulty_pass.optimizers
+    else:
+        # A target network that is blended by hand is stale only to a pass that trains it.
+        trains_it = training.needs_saved or not faulty_pass.optimizers
+        is_stale = training.spans_iterations and bool(fault.carriers) and trains_it
+    if is_stale:
+        return Kind.STALE
+    in_forward = any(site.function.startswith("forward:") for site in writer.path.sites)
+    return Kind.ORDER if fault.kind is Kind.OVERWRITTEN and not in_forward else fault.kind

@@ -21,7 +21,7 @@ _MOST_NAMES = 3000
 _OPAQUE = (ModuleType, type, FunctionType, MethodType, torch.Tensor, torch.optim.Optimizer, *CONTAINERS)
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def attributes(value: Any) -> dict[str, Any]:
     if issubclass(type(value), _OPAQUE):
         return {}
     try:
@@ -48,7 +48,7 @@ def visible(frame: FrameType, depth: int) -> Iterator[tuple[str, Any]]:
     """Dotted names and their values, shortest first, down to `depth` attributes."""
     used_globals = {name: frame.f_globals[name] for name in frame.f_code.co_names if name in frame.f_globals}
     names = {**used_globals, **frame.f_locals}
-    pending = deque((name, value, 0) for name, value in names.items() if not _is_hidden(name))
+    pending = deque((name, value, 0) for name, value in names.items() if not is_hidden(name))
     opened = set()
     for _ in range(_MOST_NAMES):
         if not pending:
@@ -57,12 +57,12 @@ def visible(frame: FrameType, depth: int) -> Iterator[tuple[str, Any]]:
         yield name, value
         if level < depth and not issubclass(type(value), _OPAQUE) and (id(value), level) not in opened:
             opened.add((id(value), level))
-            members = _attributes(value).items()
-            pending += ((f"{name}.{key}", item, level + 1) for key, item in members if not _is_hidden(key))
+            members = attributes(value).items()
+            pending += ((f"{name}.{key}", item, level + 1) for key, item in members if not is_hidden(key))
 
 
 @functools.lru_cache(maxsize=_MOST_NAMES)
-def _is_hidden(name: Any) -> bool:
+def is_hidden(name: Any) -> bool:
     """Names that cannot be written in source, and IPython's history."""
     return (
         not isinstance(name, str)
@@ -94,10 +94,10 @@ def holders_at(frame: FrameType, site: Site, key: int) -> frozenset[str] | None:
     found, scope = set(), frame.f_locals
     # The position of a chained method call starts on its last line, and its receiver stands above.
     for dotted in _mentioned(frame.f_code.co_filename, max(site.line - 1, 1), site.end_line):
-        name, *attributes = dotted.split(".")
+        name, *path = dotted.split(".")
         value = scope[name] if name in scope else frame.f_globals.get(name)
-        for attribute in attributes:
-            members = _attributes(value)
+        for attribute in path:
+            members = attributes(value)
             if attribute not in members:
                 break
             name, value = f"{name}.{attribute}", members[attribute]

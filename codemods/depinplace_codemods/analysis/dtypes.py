@@ -1,0 +1,207 @@
+"""Whether `x + y` has the dtype of `x` in every configuration, as `x += y` always has.
+
+It does if `y` is a Python number. Otherwise `y` has to follow the model's precision: it comes from layers,
+parameters, buffers and inputs, with no cast and no tensor made in the default dtype. Under autocast even those
+differ from each other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import libcst as cst
+
+from depinplace_codemods.analysis import definitions as defined
+from depinplace_codemods.analysis import uses
+from depinplace_codemods.analysis.behaviour import is_tensor_method
+from depinplace_codemods.analysis.definitions import Installed, Item, Value
+from depinplace_codemods.analysis.values import is_container, members
+from depinplace_codemods.source import operations, syntax
+from depinplace_codemods.source.project import Project
+from depinplace_codemods.source.tree import Function
+
+_OTHER_PRECISIONS = ("bfloat16", "float16", "half", "float64", "double", "set_default_dtype")
+_NOT_FLOATING = ("bool", "byte", "int", "long")
+
+
+def keeps_dtype(project: Project, target: cst.BaseExpression, operands: Iterable[cst.BaseExpression]) -> bool:
+    source = project.source_of(target)
+    # A model may be cast from outside the project. The code of a script has the precisions that the project names.
+    in_script = source.enclosing(target, cst.ClassDef) is None and _is_script(project, target)
+    names_precision = any(project.has_text(word, rf"\.{word}\b") for word in _OTHER_PRECISIONS)
+    uses_autocast = bool(project.units_with("autocast"))
+    if in_script and not names_precision and not uses_autocast:
+        return True
+    if starts_as_number(project, target):
+        return True
+    check = _Check(project, syntax.base_name(target), uses_autocast, names_precision)
+    return all(check.follows(operand) for operand in operands)
+
+
+def _is_script(project: Project, node: cst.CSTNode) -> bool:
+    """Whether a node stands at the top of a file, or in a function that no class of the project can call."""
+    source = project.source_of(node)
+    scope = source.scope(node)
+    if not isinstance(scope, cst.FunctionDef):
+        return isinstance(scope, cst.Module)
+    callers = uses.callers(project, scope)
+    in_class = any(project.source_of(use.call).enclosing(use.call, cst.ClassDef) for use in callers.calls)
+    return bool(callers.calls) and not callers.lost_at and not in_class
+
+
+def starts_as_number(project: Project, target: cst.BaseExpression) -> bool:
+    """`total = 0` has no dtype of its own. It takes that of what is added."""
+    return any(isinstance(value, cst.BaseNumber) for value in defined.definitions(project, target))
+
+
+class _Check:
+    def __init__(
+        self, project: Project, target: str | None, uses_autocast: bool, names_precision: bool
+    ) -> None:
+        self._project, self._target = project, target
+        self._uses_autocast, self._names_precision = uses_autocast, names_precision
+        self._seen: set[Value] = set()
+
+    def follows(self, value: Value) -> bool:
+        if value in self._seen:
+            return True
+        self._seen.add(value)
+        project = self._project
+        match value:
+            case cst.CSTNode() if syntax.is_constant(value) or isinstance(
+                value, cst.Comparison | cst.BaseString
+            ):
+                return True
+            case cst.Name() if value.value == self._target and self._uses_autocast:
+                return True
+            case cst.Attribute() if value.attr.value in operations.METADATA:
+                return True
+            case cst.Attribute() if self._is_registered(value):
+                return not self._uses_autocast
+            case cst.BinaryOperation():
+                return self.follows(value.left) and self.follows(value.right)
+            case cst.UnaryOperation():
+                return self.follows(value.expression)
+            case cst.AugAssign():
+                return True  # it keeps the dtype that the name had
+            case cst.Call():
+                return self._call_follows(value)
+            case cst.Param():
+                return self._parameter_follows(value)
+            case Item():
+                return self.follows(value.container)
+            case Installed():
+                return syntax.root(value.name) == "math"
+            case _ if is_container(project, value):
+                return all(self.follows(member.value) for member in members(project, value))
+        following = defined.step(project, value)
+        if following is None:
+            return isinstance(value, cst.Attribute) and self.follows(value.value)
+        return all(self.follows(each) for each in following)
+
+    def _is_registered(self, attribute: cst.Attribute) -> bool:
+        """`model.to(dtype)` casts parameters and buffers, and no other attribute."""
+        project = self._project
+        if attribute.attr.value in ("weight", "bias"):
+            return True
+        stored = defined.step(project, attribute) or ()
+        for value in stored:
+            argument = project.parent(value) if isinstance(value, cst.CSTNode) else None
+            call = project.parent(argument) if isinstance(argument, cst.Arg) else value
+            if not isinstance(call, cst.Call) or syntax.callee(call) not in ("Parameter", "register_buffer"):
+                return False
+        return bool(stored)
+
+    def _call_follows(self, call: cst.Call) -> bool:
+        project = self._project
+        name = syntax.callee(call)
+        arguments = [argument.value for argument in call.args if syntax.dotted(argument.keyword) != "device"]
+        if dtype := syntax.keyword(call, "dtype"):
+            return self._is_anothers_dtype(dtype.value)
+        if is_tensor_method(project, call):
+            return self._method_follows(call, arguments)
+        installed = defined.installed_name(project, call.func)
+        if installed.startswith(("builtins.", "math.")):
+            return name in ("len", "int", "float", "range") or all(map(self.follows, arguments))
+        if self._uses_autocast:
+            return False
+        if installed.startswith("torch."):
+            if name in operations.FACTORIES | {"from_numpy", "as_tensor"}:
+                return self._is_script_data(call)
+            return name in operations.LIKE or all(map(self.follows, arguments))
+        functions = [
+            value for value in defined.definitions(project, call.func) if isinstance(value, Function)
+        ]
+        results = [result for own in functions for result in defined.results(project.source_of(own), own)]
+        if functions:
+            return all(map(self.follows, results))
+        return not installed and self._layer_follows(call)
+
+    def _layer_follows(self, call: cst.Call) -> bool:
+        project = self._project
+        for layer in defined.definitions(project, call.func):
+            for forward in defined.methods(project, defined.classes_of(project, layer), "forward"):
+                if not all(map(self.follows, defined.results(project.source_of(forward), forward))):
+                    return False
+        return True
+
+    def _method_follows(self, call: cst.Call, arguments: list[cst.BaseExpression]) -> bool:
+        name, owner = syntax.callee(call), syntax.receiver(call)
+        assert owner is not None
+        if name in operations.METADATA | operations.NUMBERS or name in _NOT_FLOATING:
+            return True
+        if name == "type_as":
+            return all(map(self.follows, arguments))
+        if name in ("to", "type"):
+            dtypes = [each for each in arguments if not _is_device(self._project, each)]
+            return all(map(self._is_anothers_dtype, dtypes)) if dtypes else self.follows(owner)
+        if name in operations.CASTS or (self._uses_autocast and name not in operations.VIEWS):
+            return False
+        return self.follows(owner) and (name in operations.VIEWS or all(map(self.follows, arguments)))
+
+    def _is_anothers_dtype(self, dtype: cst.BaseExpression) -> bool:
+        if not isinstance(dtype, cst.Attribute):
+            return False
+        return dtype.attr.value in _NOT_FLOATING or (
+            dtype.attr.value == "dtype" and self.follows(dtype.value)
+        )
+
+    def _is_script_data(self, call: cst.Call) -> bool:
+        """Whoever casts a model casts its inputs too."""
+        in_class = self._project.source_of(call).enclosing(call, cst.ClassDef)
+        return in_class is None and _is_script(self._project, call)
+
+    def _parameter_follows(self, parameter: cst.Param) -> bool:
+        project = self._project
+        function = project.source_of(parameter).scope(parameter)
+        assert isinstance(function, Function)
+        if self._uses_autocast:
+            return parameter.default is not None and isinstance(parameter.default, cst.BaseNumber)
+        for use in uses.callers(project, function).calls:
+            if project.source_of(use.call).enclosing(use.call, cst.ClassDef) or self._names_precision:
+                given = uses.arguments_for(project, parameter, use)
+                if not all(
+                    self.follows(argument.value) or _is_input(project, argument.value) for argument in given
+                ):
+                    return False
+        return True
+
+
+def _is_input(project: Project, expression: cst.BaseExpression) -> bool:
+    """A script's variable, such as a batch from a loader."""
+    return (
+        isinstance(expression, cst.Name)
+        and project.source_of(expression).enclosing(expression, cst.ClassDef) is None
+    )
+
+
+def _is_device(project: Project, expression: cst.BaseExpression) -> bool:
+    if isinstance(expression, cst.Attribute) and expression.attr.value == "device":
+        return True
+    for value in defined.definitions(project, expression):
+        is_made = (
+            isinstance(value, cst.Call) and defined.installed_name(project, value.func) == "torch.device"
+        )
+        if not is_made and not isinstance(value, cst.BaseString):
+            return False
+    return True

@@ -1,0 +1,487 @@
+"""What a statement of a training loop may do on any of its paths, and whether two may change places.
+
+Calls of the project's functions are followed, through every subclass. Installed code is taken to touch only
+what it is given. A call that cannot be told may do anything.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+
+import libcst as cst
+
+from depinplace_codemods.analysis import definitions as defined
+from depinplace_codemods.analysis import flow, uses
+from depinplace_codemods.analysis.behaviour import is_tensor_method
+from depinplace_codemods.analysis.references import (
+    EVERY,
+    UNKNOWN,
+    Reference,
+    Variables,
+    constant_key,
+    joined,
+    overlap,
+)
+from depinplace_codemods.analysis.values import values
+from depinplace_codemods.facts.training import Names, Parameters, Role
+from depinplace_codemods.source import operations, syntax
+from depinplace_codemods.source.project import Project
+from depinplace_codemods.source.tree import Function
+
+BACKWARDS = ("backward", "manual_backward")
+_MOST_FUNCTIONS = 200
+# Methods of a module that change neither its parameters nor their gradients. Lightning's are among them.
+_READING_METHODS = operations.READ_ITEMS | {
+    *("buffers", "named_buffers", "named_parameters", "parameters", "state_dict"),
+    *("get_last_lr", "get_scale", "log", "log_dict", "lr_schedulers", "optimizers", "scale"),
+}
+
+
+class Action(Enum):
+    """What is done to gradients."""
+
+    CLEAR = auto()
+    ADD = auto()  # by a backward pass
+    USE = auto()  # by a step, or by code that reads `.grad`
+    EXPOSE = auto()  # to installed code
+
+
+@dataclass(frozen=True)
+class Event:
+    action: Action
+    target: Reference
+    node: cst.CSTNode
+    branches: frozenset[cst.CSTNode]  # those that have to be taken for it to happen
+    optimizer: cst.BaseExpression | None = None  # of a step
+    spelling: str = ""
+
+    def clears_for(self, use: Event) -> bool:
+        """Whether this is sure to have cleared all that a later event uses."""
+        if self.action is not Action.CLEAR or not self.branches <= use.branches:
+            return False
+        is_same = bool(self.spelling) and self.spelling == use.spelling
+        return is_same or (self.target.is_whole and use.target.at_most <= self.target.parameters)
+
+
+@dataclass
+class Effects:
+    reads: set[int] = field(default_factory=set)  # the values of parameters
+    writes: set[int] = field(default_factory=set)
+    loads: set[str] = field(default_factory=set)  # variables, and attributes as `.name`
+    stores: set[str] = field(default_factory=set)
+    events: list[Event] = field(default_factory=list)
+    draws: bool = False  # random numbers, or any other state that no name shows
+    jumps: bool = False
+
+    def __or__(self, other: Effects) -> Effects:
+        return Effects(
+            self.reads | other.reads,
+            self.writes | other.writes,
+            self.loads | other.loads,
+            self.stores | other.stores,
+            self.events + other.events,
+            self.draws or other.draws,
+            self.jumps or other.jumps,
+        )
+
+    def does(self, action: Action) -> list[Event]:
+        return [event for event in self.events if event.action is action]
+
+    def limited_to(self, parameters: Parameters) -> Effects:
+        """As they are once the backward pass has `inputs=`."""
+        limit = Reference(parameters=parameters)
+        events = [
+            replace(event, target=limit) if event.action is Action.ADD else event for event in self.events
+        ]
+        return replace(self, events=events)
+
+    def commutes_with(self, other: Effects) -> bool:
+        return self.commutes_but_for_gradients(other) and not self._shares_gradients(other)
+
+    def commutes_but_for_gradients(self, other: Effects) -> bool:
+        if self.jumps or other.jumps or (self.draws and other.draws):
+            return False
+        return not self._disturbs(other) and not other._disturbs(self)
+
+    def _disturbs(self, other: Effects) -> bool:
+        if overlap(self.writes, other.reads | other.writes):
+            return True
+        return any(
+            _is_same_place(stored, used) for stored in self.stores for used in other.loads | other.stores
+        )
+
+    def _shares_gradients(self, other: Effects) -> bool:
+        for own in self.events:
+            for others in other.events:
+                is_order_free = own.action is others.action and own.action in (Action.ADD, Action.CLEAR)
+                if not is_order_free and overlap(own.target.at_most, others.target.at_most):
+                    return True
+        return False
+
+
+def _is_same_place(first: str, second: str) -> bool:
+    return first == second or first.startswith(f"{second}[") or second.startswith(f"{first}[")
+
+
+def total(effects: Iterable[Effects]) -> Effects:
+    result = Effects()
+    for each in effects:
+        result |= each
+    return result
+
+
+def effects_of(project: Project, names: Names, node: cst.CSTNode) -> Effects:
+    source = project.source_of(node)
+    reader = _Reader(project, Variables(project, names, source.scope(node)))
+    reader.visit(node)
+    reader.effects.jumps = flow.may_jump(source, node)
+    return reader.effects
+
+
+class _Reader:
+    def __init__(self, project: Project, variables: Variables) -> None:
+        self._project = project
+        self._variables = variables
+        self._calls: list[cst.Call] = []  # that lead to the function being read
+        self._open: list[Function] = []
+        self._followed = 0
+        self.effects = Effects()
+
+    def visit(self, node: cst.CSTNode) -> None:
+        match node:
+            case cst.Name() | cst.Attribute() | cst.Subscript():
+                self._load(node)
+            case cst.Call():
+                self._call(node)
+            case cst.Arg():
+                self.visit(node.value)
+            case cst.Assign() | cst.AnnAssign():
+                self._assignment(node)
+            case cst.AugAssign():
+                self.visit(node.value)
+                self._load(node.target)
+                self._write(node.target)
+            case cst.For():
+                self.visit(node.iter)
+                self._variables.bind_items(node.target, node.iter)
+                self._store_names(node.target)
+                self._visit_all([node.body, node.orelse])
+            case cst.BaseSimpleComp() | cst.DictComp():
+                self._variables.bind_comprehension(node.for_in)
+                self._visit_children(node)
+            case cst.Del() | cst.NamedExpr():
+                self._store_names(node.target)
+                self._visit_children(node)
+            case cst.FunctionDef() | cst.ClassDef() | cst.AsName():
+                self._store_names(node.name)
+            case _:
+                self._visit_children(node)
+
+    def _visit_children(self, node: cst.CSTNode) -> None:
+        self._visit_all(self._project.source_of(node).children(node))
+
+    def _visit_all(self, nodes: Iterable[cst.CSTNode | None]) -> None:
+        for node in filter(None, nodes):
+            self.visit(node)
+
+    # Variables and attributes
+
+    def _place(self, node: cst.CSTNode) -> str:
+        """Empty for the local variables of a function that is called, which no other statement can see."""
+        match node:
+            case cst.Name(value=name):
+                is_private = bool(self._open) and name in flow.local_names(
+                    self._project.source_of(node), self._open[-1]
+                )
+                return "" if is_private else name
+            case cst.Attribute() if not syntax.viewed(node):
+                return f".{node.attr.value}"
+            case cst.Subscript() if place := self._place(node.value):
+                return place + constant_key(node)
+            case cst.BaseExpression() if inner := syntax.viewed(node):
+                return self._place(inner)
+        return ""
+
+    def _load(self, node: cst.BaseExpression) -> None:
+        self.effects.reads |= self._variables.refer(node).parameters
+        self._load_path(node)
+
+    def _load_path(self, node: cst.BaseExpression) -> None:
+        self.effects.loads.update(filter(None, [self._place(node)]))
+        if isinstance(node, cst.Attribute):
+            if node.attr.value == "grad":
+                self._event(Action.USE, node, node.value)
+            self._load_path(node.value)
+        elif isinstance(node, cst.Subscript):
+            self._visit_all(node.slice)
+            if not constant_key(node) or not isinstance(node.value, cst.Name | cst.Attribute):
+                self._load_path(node.value)
+        elif not isinstance(node, cst.Name):
+            self.visit(node)
+
+    def _store_names(self, left: cst.CSTNode) -> None:
+        self.effects.stores.update(filter(None, map(self._place, syntax.targets(left))))
+
+    def _write(self, target: cst.BaseExpression) -> None:
+        """The object is changed, not the name."""
+        self._store_names(target)
+        if "grad" not in (syntax.dotted(syntax.base(target)) or "").split(".")[1:]:
+            self.effects.writes |= self._variables.refer(target).at_most
+
+    def _assignment(self, statement: cst.Assign | cst.AnnAssign) -> None:
+        self._visit_all([statement.value])
+        for target, value in syntax.bindings(statement):
+            self._store_names(target)
+            if isinstance(target, cst.Name):
+                self._variables.bind(target, self._variables.refer(value))
+            elif isinstance(target, cst.Subscript):
+                self._load_path(target)
+                self.effects.writes |= self._variables.refer(target.value).parameters
+            elif isinstance(target, cst.Attribute):
+                self._set_attribute(target, value)
+
+    def _set_attribute(self, target: cst.Attribute, value: cst.BaseExpression) -> None:
+        self._load_path(target.value)
+        name = target.attr.value
+        if name == "grad":
+            self._event(Action.CLEAR if syntax.dotted(value) == "None" else Action.USE, target, target.value)
+        elif name == "requires_grad":  # a backward pass asks for this when it runs
+            self._event(Action.EXPOSE, target, target.value)
+        if name in ("data", "requires_grad"):
+            self._write(target.value)
+        elif (old := self._variables.refer(target)).path:
+            self.effects.writes |= old.parameters
+
+    # Gradients
+
+    def _event(
+        self, action: Action, node: cst.CSTNode, of: cst.BaseExpression | Reference, is_step: bool = False
+    ) -> None:
+        branches: set[cst.CSTNode] = set()
+        for part in (*self._calls, node):
+            branches |= self._project.source_of(part).branches_around(part)
+        event = Event(action, UNKNOWN, node, frozenset(branches))
+        if isinstance(of, Reference):
+            self.effects.events.append(replace(event, target=of))
+            return
+        target = self._variables.refer(of)
+        if not target.parameters and target.role is Role.OTHER:
+            target = UNKNOWN  # it has gradients or steps them, so the run has missed what it holds
+        # The same text in two calls of one helper need not be the same object.
+        spelling = f"{[id(call) for call in self._calls]} {self._project.source_of(of).code(of)}"
+        self.effects.events.append(
+            replace(event, target=target, optimizer=of if is_step else None, spelling=spelling)
+        )
+
+    # Calls
+
+    def _call(self, call: cst.Call) -> None:
+        owner = syntax.receiver(call)
+        self._visit_all(call.args)
+        self._load_path(owner or call.func)
+        called = self._variables.refer(call.func)
+        if called.role is Role.NETWORK:
+            self.effects.reads |= called.parameters
+            self.effects.draws = True
+        elif not self._training_call(call) and not self._follow(call):
+            self._other_call(call)
+
+    def _training_call(self, call: cst.Call) -> bool:
+        """A method of an optimizer, a scheduler or a scaler."""
+        owner, name = syntax.receiver(call), syntax.callee(call)
+        receiver = self._variables.refer(owner) if owner else UNKNOWN
+        if owner is None or receiver.role not in (Role.OPTIMIZER, Role.SCHEDULER, Role.SCALER):
+            return False
+        self.effects.reads |= receiver.parameters if name != "zero_grad" else set()
+        if name == "zero_grad":
+            self._event(Action.CLEAR, call, owner)
+        elif receiver.role is Role.SCALER and name in ("step", "unscale_") and call.args:
+            self._step(call, call.args[0].value, is_step=name == "step")
+        elif receiver.role is Role.OPTIMIZER and name not in _READING_METHODS:
+            self._step(call, owner, is_step=name == "step")
+        elif name not in _READING_METHODS:
+            self.effects.writes |= receiver.parameters
+        return True
+
+    def _step(self, call: cst.Call, optimizer: cst.BaseExpression, is_step: bool = True) -> None:
+        self._event(Action.USE, call, optimizer, is_step)
+        self.effects.writes |= self.effects.events[-1].target.at_most
+        if is_step and optimizer is syntax.receiver(call) and call.args:
+            self._anything(call)  # a closure
+
+    def _follow(self, call: cst.Call) -> bool:
+        """Reads the project's functions that the call may run. False if there are none."""
+        if is_tensor_method(self._project, call) or defined.installed_name(self._project, call.func):
+            return False
+        found = values(self._project, call.func)
+        functions = [value for value in found if isinstance(value, Function)]
+        functions += uses.initialisers(self._project, call)
+        if not functions and isinstance(call.func, cst.Attribute) and syntax.callee(call) not in BACKWARDS:
+            functions = _methods_named(self._project, syntax.callee(call))
+            if syntax.callee(call) in ("step", "zero_grad") or not functions:
+                return False
+        for function in functions:
+            self._enter(call, function)
+        if any(isinstance(value, defined.Unknown) for value in found) and isinstance(call.func, cst.Name):
+            self._anything(call)
+        return bool(functions)
+
+    def _enter(self, call: cst.Call, function: Function) -> None:
+        self._followed += 1
+        if function in self._open or self._followed > _MOST_FUNCTIONS:
+            self._anything(call)
+            return
+        outer = self._variables
+        bound = {}
+        for parameter in syntax.parameter_nodes(function):
+            given = uses.arguments_for(self._project, parameter, uses.Use(call, tuple(call.args)))
+            references = [outer.refer(argument.value) for argument in given]
+            if not given and defined.class_of_self(self._project, parameter):
+                references = [outer.refer(syntax.receiver(call) or call.func)]
+            bound[parameter.name.value] = references[0] if len(references) == 1 else joined(references)
+        # What the function does to an argument is done to the caller's variable.
+        if _changes_an_argument(self._project, function):
+            self.effects.stores.update(filter(None, (self._place(argument.value) for argument in call.args)))
+        self._variables = replace(outer, bound=bound)
+        self._calls.append(call)
+        self._open.append(function)
+        self.visit(function.body)
+        self._open.pop()
+        self._calls.pop()
+        self._variables = outer
+
+    def _other_call(self, call: cst.Call) -> None:
+        project = self._project
+        owner, name = syntax.receiver(call), syntax.callee(call)
+        installed = defined.installed_name(project, call.func)
+        if name in BACKWARDS:
+            inputs = syntax.keyword(call, "inputs")
+            self._event(Action.ADD, call, inputs.value if inputs else UNKNOWN)
+        elif installed:
+            self._installed_call(call, installed)
+        elif owner is None:
+            is_layer = all(isinstance(value, cst.ClassDef) for value in values(project, call.func))
+            if not is_layer:
+                self._anything(call)
+        elif name == "zero_grad":
+            self._event(Action.CLEAR, call, owner)
+        elif stepped := stepped_by(project, call):
+            self._step(call, stepped)
+        elif is_tensor_method(project, call):
+            self._operation(call, owner)
+        else:
+            self._method(call, owner)
+
+    def _operation(self, call: cst.Call, subject: cst.BaseExpression | None) -> None:
+        name = syntax.callee(call)
+        self.effects.draws |= name.rstrip("_") in operations.RANDOM
+        if subject is None:
+            return
+        self.effects.reads |= self._variables.refer(subject).parameters
+        if name == "requires_grad_" and self._variables.refer(subject).at_most:
+            self._event(Action.EXPOSE, call, subject)
+        if syntax.is_in_place(call):
+            self._write(subject)
+
+    def _installed_call(self, call: cst.Call, installed: str) -> None:
+        package, name = syntax.root(installed), syntax.last_name(installed)
+        is_pure = name in operations.TENSOR_METHODS | operations.GRAD_MODES
+        if package == "torch" and is_pure:
+            self._operation(call, None)
+        elif installed.startswith("torch.nn.utils.clip_grad") and call.args:
+            self._event(Action.USE, call, call.args[0].value)
+        elif package != "math" and name not in operations.INSPECTING_BUILTINS | operations.COLLECTIONS:
+            self._hand_over(call, [argument.value for argument in call.args])
+
+    def _method(self, call: cst.Call, owner: cst.BaseExpression) -> None:
+        """Of an installed class, or of a container."""
+        receiver = self._variables.refer(owner)
+        name = syntax.callee(call)
+        self.effects.reads |= receiver.at_most
+        if name in ("train", "eval", "load_state_dict", "step"):
+            self.effects.writes |= receiver.at_most
+        elif name in operations.ADD_ONE | operations.ADD_MANY and not receiver.parameters:
+            self._store_names(owner)
+        elif _is_callback(self._project, call):
+            self._anything(call)
+        elif name not in _READING_METHODS:
+            self._store_names(owner)
+            self._hand_over(call, [owner, *(argument.value for argument in call.args)])
+
+    def _hand_over(self, call: cst.Call, given: list[cst.BaseExpression]) -> None:
+        self.effects.draws = True
+        for expression in given:
+            reference = self._variables.refer(expression)
+            if isinstance(expression, cst.Lambda):
+                continue
+            self.effects.writes |= reference.parameters
+            if reference.parameters and reference.shows_gradients:
+                self._event(Action.EXPOSE, call, reference)
+
+    def _anything(self, call: cst.Call) -> None:
+        self.effects.reads |= EVERY
+        self.effects.writes |= EVERY
+        self.effects.draws = True
+        self._event(Action.EXPOSE, call, UNKNOWN)
+
+
+def _methods_named(project: Project, name: str) -> list[Function]:
+    """For an object of which the source does not tell the class."""
+    found: list[Function] = []
+    for source in project.mentioning(name, rf"def {name}\b"):
+        for occurrence in source.occurrences(name):
+            function = source.parent(occurrence)
+            if isinstance(function, cst.FunctionDef) and defined.is_method(project, function):
+                found.append(function)
+    return found
+
+
+def _is_callback(project: Project, call: cst.Call) -> bool:
+    """Whether the project assigns the attribute that is called, so that it is no installed method."""
+    name = syntax.callee(call)
+    return project.has_text(name, rf"\.{name}\s*=(?!=)")
+
+
+def _changes_an_argument(project: Project, function: Function) -> bool:
+    source = project.source_of(function)
+    changed: list[cst.BaseExpression] = [
+        statement.target for statement in source.find(function, cst.AugAssign)
+    ]
+    for item in source.find(function, cst.Subscript):
+        if defined.is_target(source, item):
+            changed.append(item)
+    for call in source.find(function, cst.Call):
+        if syntax.is_in_place(call) or syntax.callee(call) in operations.ADD_ONE | operations.ADD_MANY:
+            changed += filter(None, [syntax.receiver(call)])
+    return any(syntax.base_name(target) in syntax.parameters(function) for target in changed)
+
+
+def stepped_by(project: Project, call: cst.Call) -> cst.BaseExpression | None:
+    """The optimizer, if the source leaves open that a call is an optimizer's step."""
+    owner = syntax.receiver(call)
+    if owner is None or syntax.callee(call) != "step":
+        return None
+    kinds = {_kind_built(project, value) for value in values(project, owner)} - {"None"}
+    if call.args and any(kind.endswith("GradScaler") for kind in kinds):
+        return call.args[0].value
+    if kinds and all(".lr_scheduler." in kind or kind == "project" for kind in kinds):
+        return None
+    # Environments and schedulers take arguments. An optimizer takes none but a closure.
+    is_torchs = any(kind.startswith("torch.optim.") and ".lr_scheduler." not in kind for kind in kinds)
+    return owner if is_torchs or not call.args or syntax.keyword(call, "closure") else None
+
+
+def _kind_built(project: Project, value: defined.Value) -> str:
+    """The installed class behind a value, or `project` for a class with no installed optimizer among its bases."""
+    if not isinstance(value, cst.Call | defined.Instance):
+        return "None" if isinstance(value, cst.Name) and value.value == "None" else ""
+    classes = defined.classes_of(project, value)
+    for own in classes:
+        for base in defined.bases(project, own):
+            if isinstance(base, defined.Installed) and base.name.startswith("torch.optim."):
+                return base.name
+    if classes or not isinstance(value, cst.Call):
+        return "project"
+    return defined.installed_name(project, value.func)

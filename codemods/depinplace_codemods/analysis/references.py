@@ -1,0 +1,193 @@
+"""Which parameters an expression in a training loop leads to, by what its names held in the run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+import libcst as cst
+
+from depinplace_codemods.analysis import definitions as defined
+from depinplace_codemods.analysis import flow
+from depinplace_codemods.facts.training import Names, Parameters, Role
+from depinplace_codemods.source import operations, syntax
+from depinplace_codemods.source.project import Project
+
+EVERY: Parameters = frozenset([-1])  # stands for parameters that are not known
+_LIST_PARAMETERS = ("parameters", "named_parameters")
+_PASS_ON = operations.VIEWS | operations.READ_ITEMS | operations.RETURN_SELF | {"buffers", "named_buffers"}
+
+
+def overlap(first: Parameters | set[int], second: Parameters | set[int]) -> bool:
+    if not first or not second:
+        return False
+    return not EVERY.isdisjoint(first) or not EVERY.isdisjoint(second) or not first.isdisjoint(second)
+
+
+@dataclass(frozen=True)
+class Reference:
+    role: Role = Role.OTHER
+    parameters: Parameters = frozenset()
+    path: str = ""  # under which the run knew it
+    is_known: bool = True
+    is_whole: bool = False  # it stands for all these parameters, not for some of them
+    shows_gradients: bool = True  # a `state_dict` does not
+
+    @property
+    def at_most(self) -> Parameters:
+        return self.parameters if self.is_known else EVERY
+
+    def part(self) -> Reference:
+        return replace(self, path="", is_whole=False)
+
+
+UNKNOWN = Reference(is_known=False)
+NO_PARAMETERS = Reference()
+
+
+def joined(references: list[Reference]) -> Reference:
+    holding = [reference for reference in references if reference.parameters or not reference.is_known]
+    if len(holding) == 1:
+        return replace(holding[0], path="")
+    roles = {reference.role for reference in holding}
+    return Reference(
+        roles.pop() if len(roles) == 1 else Role.OTHER,
+        frozenset().union(*(reference.parameters for reference in holding)),
+        is_known=all(reference.is_known for reference in holding),
+        is_whole=all(reference.is_whole for reference in holding),
+    )
+
+
+@dataclass
+class Variables:
+    """Those of the frame that the run saw, or of a function that it calls."""
+
+    project: Project
+    names: Names
+    home: cst.CSTNode  # the scope of that frame
+    bound: dict[str, Reference] = field(default_factory=dict)
+
+    def refer(self, node: cst.BaseExpression) -> Reference:
+        match node:
+            case _ if syntax.is_constant(node):
+                return NO_PARAMETERS
+            case cst.Name():
+                return self._variable(node)
+            case cst.Attribute():
+                return self._below(self.refer(node.value), f".{node.attr.value}")
+            case cst.Subscript():
+                return self._item(node)
+            case cst.Call():
+                return self._result(node)
+            case cst.List() | cst.Tuple():
+                return joined([self.refer(element.value) for element in node.elements])
+            case cst.IfExp():
+                return joined([self.refer(node.body), self.refer(node.orelse)]).part()
+            case cst.ListComp() | cst.GeneratorExp():
+                inner = replace(self, bound=dict(self.bound))
+                inner.bind_comprehension(node.for_in)
+                return inner.refer(node.elt).part()
+            case cst.BinaryOperation(operator=cst.Add()):
+                parts = [self.refer(node.left), self.refer(node.right)]
+                return joined([part for part in parts if part.role is Role.PARAMETER_LIST])
+        return NO_PARAMETERS
+
+    def bind(self, left: cst.BaseExpression, reference: Reference) -> None:
+        for target in syntax.targets(left):
+            if isinstance(target, cst.Name):
+                self.bound[target.value] = reference
+
+    def bind_items(self, left: cst.BaseExpression, iterated: cst.BaseExpression) -> None:
+        """A loop's variable stands for all the items, as the loop comes to each."""
+        is_zip = isinstance(iterated, cst.Call) and syntax.dotted(iterated.func) == "zip"
+        if isinstance(iterated, cst.Call) and is_zip and isinstance(left, cst.Tuple):
+            for element, argument in zip(left.elements, iterated.args, strict=False):
+                self.bind_items(element.value, argument.value)
+            return
+        container = self.refer(iterated)
+        role = self._role_of_items(container)
+        self.bind(left, replace(container, role=role, path=""))
+
+    def bind_comprehension(self, loop: cst.CompFor | None) -> None:
+        while loop is not None:
+            self.bind_items(loop.target, loop.iter)
+            loop = loop.inner_for_in
+
+    def _role_of_items(self, container: Reference) -> Role:
+        if container.role is Role.PARAMETER_LIST:
+            return Role.PARAMETER
+        if container.role is not Role.OTHER or not container.path:
+            return container.role
+        roles = set()
+        for path, named in self.names.items():
+            key = path.removeprefix(f"{container.path}[")
+            if key != path and key.find("]") == len(key) - 1:
+                roles.add(named.role)
+        return roles.pop() if len(roles) == 1 else Role.OTHER
+
+    def _named(self, path: str) -> Reference:
+        if path not in self.names:
+            return UNKNOWN
+        return Reference(self.names[path].role, self.names[path].parameters, path, is_whole=True)
+
+    def _variable(self, name: cst.Name) -> Reference:
+        if name.value in self.bound:
+            return self.bound[name.value]
+        source = self.project.source_of(name)
+        if source.unit.path != self.project.source_of(self.home).unit.path:
+            return UNKNOWN
+        if source.scope(name) is not self.home:
+            is_local = name.value in flow.local_names(source, source.scope(name))
+            return UNKNOWN if is_local else self._named(name.value)
+        # The run saw one moment. A variable that is assigned again may have held something else here.
+        if made := flow.definition(source, name, name.value):
+            is_alias = syntax.dotted(made[1]) is not None and len(syntax.bindings(made[0])) == 1
+            if is_alias or name.value not in self.names:
+                return self.refer(made[1])
+        named = self._named(name.value)
+        is_reused = len(defined.assignments(source, name)) > 1 and bool(source.loops_around(name))
+        if is_reused and named.parameters and made and source.loops_around(made[0]):
+            return UNKNOWN
+        return named
+
+    def _below(self, owner: Reference, step: str) -> Reference:
+        if owner.path and owner.path + step in self.names:
+            return self._named(owner.path + step)
+        if owner.path and owner.role is Role.OTHER and owner.parameters and step.startswith("."):
+            return UNKNOWN  # it was None, or did not exist
+        return replace(owner.part(), role=Role.OTHER, is_whole=step == ".param_groups" and owner.is_whole)
+
+    def _item(self, item: cst.Subscript) -> Reference:
+        container = self.refer(item.value)
+        key = constant_key(item)
+        if key and container.path + key in self.names:
+            return self._named(container.path + key)
+        return replace(container.part(), role=self._role_of_items(container))
+
+    def _result(self, call: cst.Call) -> Reference:
+        name, owner = syntax.callee(call), syntax.receiver(call)
+        installed = defined.installed_name(self.project, call.func)
+        if syntax.last_name(installed) in operations.COLLECTIONS | {"filter", "next"}:
+            return joined([self.refer(argument.value) for argument in call.args])
+        if installed or self.refer(call.func).role is Role.NETWORK:
+            return NO_PARAMETERS
+        if owner is None:
+            return UNKNOWN
+        receiver = self.refer(owner)
+        if name in _LIST_PARAMETERS:
+            return replace(receiver, role=Role.PARAMETER_LIST, path="")
+        if name == "state_dict":
+            return replace(receiver.part(), role=Role.OTHER, shows_gradients=False)
+        if name in ("values", "items"):
+            return receiver
+        if name in _PASS_ON or syntax.is_in_place(call):
+            return receiver.part()
+        return NO_PARAMETERS if name in operations.TENSOR_METHODS or not receiver.parameters else UNKNOWN
+
+
+def constant_key(item: cst.Subscript) -> str:
+    """`[0]` or `['actor']`, as the run spells it. Empty for any other index."""
+    index = item.slice[0].slice
+    if len(item.slice) != 1 or not isinstance(index, cst.Index):
+        return ""
+    key = index.value
+    return f"[{key.evaluated_value!r}]" if isinstance(key, cst.Integer | cst.SimpleString) else ""

@@ -1,0 +1,183 @@
+"""Whether an expression is a tensor on every path, and never `None`, a number or a tuple."""
+
+from __future__ import annotations
+
+import libcst as cst
+
+from depinplace_codemods.analysis import definitions as defined
+from depinplace_codemods.analysis import flow, uses
+from depinplace_codemods.analysis.behaviour import is_tensor_method
+from depinplace_codemods.analysis.definitions import Installed, Value
+from depinplace_codemods.analysis.uses import Use
+from depinplace_codemods.analysis.values import constructors, is_torch, values
+from depinplace_codemods.source import operations, syntax
+from depinplace_codemods.source.project import Project
+from depinplace_codemods.source.tree import Function, remembered_or
+
+_GIVE_TENSORS = (
+    operations.NEW_TENSOR | operations.VIEWS | {"Parameter", "Variable", "dropout", "einsum", "Tensor"}
+)
+
+
+def is_tensor(project: Project, expression: cst.BaseExpression) -> bool:
+    return (
+        _must_be_tensor(project, expression)
+        or _is_used_as_tensor(project, expression)
+        or is_made_as_tensor(project, expression)
+    )
+
+
+@remembered_or(True)  # `x = f(x)` is a tensor if all the other definitions of `x` are
+def is_made_as_tensor(project: Project, expression: cst.BaseExpression) -> bool:
+    if isinstance(expression, cst.Name):
+        nearest = flow.definition(project.source_of(expression), expression, expression.value)
+        if (
+            nearest
+            and not project.source_of(expression).loops_around(expression)
+            and _is_whole(project, nearest[1])
+        ):
+            return is_made_as_tensor(project, nearest[1])
+    return all(_makes_tensor(project, value) for value in values(project, expression))
+
+
+def _is_whole(project: Project, value: cst.BaseExpression) -> bool:
+    statement = project.parent(value)
+    return isinstance(statement, cst.Assign) and isinstance(statement.targets[0].target, cst.Name)
+
+
+def _makes_tensor(project: Project, value: Value) -> bool:
+    match value:
+        case cst.AugAssign():
+            return True  # it stays what it was
+        case cst.BinaryOperation():
+            return is_tensor(project, value.left) or is_tensor(project, value.right)
+        case cst.UnaryOperation():
+            return is_tensor(project, value.expression)
+        case cst.Comparison():
+            is_elementwise = not isinstance(
+                value.comparisons[0].operator, cst.Is | cst.IsNot | cst.In | cst.NotIn
+            )
+            return is_elementwise and is_tensor(project, value.left)
+        case cst.Call():
+            return _returns_tensor(project, value)
+    return False
+
+
+@remembered_or(True)
+def _returns_tensor(project: Project, call: cst.Call) -> bool:
+    if is_tensor_method(project, call):
+        return syntax.callee(call) in _GIVE_TENSORS - {"numpy"} or syntax.is_in_place(call)
+    if syntax.callee(call) == "apply" and (owner := syntax.receiver(call)):
+        return all(isinstance(value, cst.ClassDef) for value in values(project, owner))
+    for function in values(project, call.func):
+        if isinstance(function, Installed) and not _gives_tensor(function):
+            return False
+        # A layer from outside the project returns the same kind of thing in every configuration.
+        for own in _functions(project, function):
+            results = defined.results(project.source_of(own), own)
+            if not all(_is_tensor_or_argument(project, result) for result in results):
+                return False
+    return True
+
+
+def _gives_tensor(function: Installed) -> bool:
+    return is_torch(function) and syntax.last_name(function.name).rstrip("_") in _GIVE_TENSORS
+
+
+def _is_tensor_or_argument(project: Project, result: cst.BaseExpression) -> bool:
+    """What a layer passes on is what the layer before it has made."""
+    if is_tensor(project, result):
+        return True
+    return all(
+        isinstance(value, cst.Param) or _makes_tensor(project, value)
+        for value in defined.definitions(project, result)
+    )
+
+
+def _functions(project: Project, called: Value) -> list[Function]:
+    """The project's own code that runs when a value is called."""
+    if isinstance(called, Function):
+        return [called]
+    return [*defined.methods(project, defined.classes_of(project, called), "forward")]
+
+
+@remembered_or(False)
+def _must_be_tensor(project: Project, expression: cst.BaseExpression) -> bool:
+    """Whether the code around an expression would fail on anything else."""
+    parent = project.parent(expression)
+    if isinstance(expression, cst.Subscript) and len(expression.slice) > 1:
+        return True
+    match parent:
+        case cst.Attribute():
+            return parent.attr.value in operations.TENSOR_METHODS or parent.attr.value.endswith("_")
+        case cst.Subscript():
+            return len(parent.slice) > 1
+        case cst.BinaryOperation():
+            return isinstance(parent.operator, cst.MatrixMultiply)
+        case cst.Arg():
+            call = project.parent(parent)
+            return isinstance(call, cst.Call) and _needs_tensor(project, call, parent)
+    return False
+
+
+def _needs_tensor(project: Project, call: cst.Call, argument: cst.Arg) -> bool:
+    if is_tensor_method(project, call) or argument.star:
+        return False
+    is_first = argument is call.args[0] and not argument.keyword
+    called = [value for value in values(project, call.func) if not isinstance(value, defined.Unknown)]
+    for function in called:
+        if own := _functions(project, function):
+            use = Use(call, tuple(call.args))
+            if not all(_needs_tensor_for(project, each, argument, use) for each in own):
+                return False
+        elif not is_first or not _is_torchs_operation(project, function):
+            return False
+    return bool(called)
+
+
+def _is_torchs_operation(project: Project, function: Value) -> bool:
+    if isinstance(function, cst.Call):
+        layers = [constructor for constructor, _ in constructors(project, function)]
+        return any(is_torch(layer) and layer != Installed("torch.nn.Identity") for layer in layers)
+    if not isinstance(function, Installed) or not is_torch(function):
+        return False
+    takes_other_things = operations.FACTORIES | {
+        "cat",
+        "concat",
+        "concatenate",
+        "stack",
+        "hstack",
+        "vstack",
+        "pow",
+    }
+    return syntax.last_name(function.name) in operations.NEW_TENSOR - takes_other_things
+
+
+def _needs_tensor_for(project: Project, function: Function, argument: cst.Arg, use: Use) -> bool:
+    source = project.source_of(function)
+    for parameter in syntax.parameter_nodes(function):
+        if not parameter.star and uses.arguments_for(project, parameter, use) == [argument]:
+            name = parameter.name.value
+            reads = [node for node in source.find(function.body, cst.Name) if node.value == name]
+            reads = [node for node in reads if not defined.is_target(source, node)]
+            return bool(reads) and not source.branches_around(reads[0]) and _must_be_tensor(project, reads[0])
+    return False
+
+
+def _is_used_as_tensor(project: Project, expression: cst.BaseExpression) -> bool:
+    """Whether a statement that is sure to have run before would have failed on anything else."""
+    name = syntax.dotted(expression)
+    source = project.source_of(expression)
+    own = source.statement_of(expression)
+    if name is None or own is None:
+        return False
+    for statement in [own, *flow.earlier_statements(source, expression)]:
+        if statement is not own and flow.assigns(source, statement, name):
+            return False
+        for node in (
+            source.find(statement, type(expression)) if isinstance(statement, cst.SimpleStatementLine) else ()
+        ):
+            is_sure = source.branches_around(node) <= source.branches_around(expression)
+            if is_sure and syntax.dotted(node) == name and _must_be_tensor(project, node):
+                return True
+    return False

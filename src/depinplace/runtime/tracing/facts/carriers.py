@@ -1,0 +1,105 @@
+"""Finds the names through which today's graph reaches a graph from before an update.
+
+Autograd numbers its nodes in the order in which it makes them. A snapshot notes the next number when an
+update begins, and the numbers behind each name. It holds no node, so it keeps no graph alive.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from depinplace.runtime.autograd import graph
+from depinplace.runtime.autograd.tensors import tensors_in
+from depinplace.runtime.tracing import names
+from depinplace_codemods.facts.training import CarriedTensor, Parameters
+
+
+class _Held(NamedTuple):
+    form: str
+    nodes: frozenset[int]  # by sequence number
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The tensors with a graph that the user's frames could name when an update began."""
+
+    boundary: int  # graph nodes with a lower sequence number are older than the update
+    frames: tuple[tuple[CodeType, dict[str, _Held]], ...]
+
+
+class Carried(NamedTuple):
+    tensor: CarriedTensor
+    trains: Parameters
+    trains_alone: Parameters  # no other way leads to these
+
+
+def with_graph(frame: FrameType) -> Iterator[tuple[str, Any, list[graph.Node]]]:
+    for name, value in names.visible(frame, 3):
+        try:
+            nodes = graph.root_nodes(tensors_in(value))
+        except RuntimeError:  # a restricted view whose base was written has no grad_fn to show
+            continue
+        if nodes:
+            yield name, value, nodes
+
+
+def _form(value: Any) -> str:
+    if isinstance(value, list) and all(isinstance(item, tuple) for item in value):
+        return "pairs"
+    for kind in (tuple, list, dict):
+        if isinstance(value, kind):
+            return kind.__name__
+    return "tensor"
+
+
+def _held_in(frame: FrameType) -> dict[str, _Held]:
+    held = {}
+    for name, value, nodes in with_graph(frame):
+        held[name] = _Held(_form(value), frozenset(map(graph.sequence_number, nodes)))
+    return held
+
+
+def take_snapshot(frames: Sequence[FrameType]) -> Snapshot:
+    tables = tuple((frame.f_code, _held_in(frame)) for frame in frames)
+    return Snapshot(graph.next_sequence_number(), tables)
+
+
+def carried(snapshot: Snapshot, roots: list[graph.Node], frames: Sequence[FrameType]) -> Iterator[Carried]:
+    def is_new(node: graph.Node) -> bool:
+        return graph.is_leaf(node) or graph.sequence_number(node) >= snapshot.boundary
+
+    near = graph.reachable(roots, descend=is_new)
+    directly_trained = frozenset(map(id, graph.leaves(near)))
+    crossings = {graph.sequence_number(node): node for node in near if not is_new(node)}
+    nonlinear = [node for node in near if is_new(node) and not _only_adds(node)]
+    terms = set(crossings.values()) - set(graph.reachable(nonlinear, descend=is_new))
+    today = {frame.f_code: _held_in(frame) for frame in frames}
+    for depth, (code, table) in enumerate(snapshot.frames):
+        for name, held in table.items():
+            crossed = [crossings[number] for number in held.nodes & crossings.keys()]
+            if not crossed:
+                continue
+            trains = _trained_through(crossed)
+            rebound = today.get(code, {}).get(name) != held
+            is_term = bool(trains) and terms.issuperset(crossed)
+            tensor = CarriedTensor(depth, name, held.form, rebound, is_term, frozenset(table))
+            yield Carried(tensor, trains, trains - directly_trained)
+
+
+def _trained_through(nodes: list[graph.Node]) -> Parameters:
+    leaves = graph.leaves(graph.reachable(nodes))
+    return frozenset(
+        id(leaf) for leaf in leaves if isinstance(leaf, torch.nn.Parameter) and leaf.grad is not None
+    )
+
+
+def _only_adds(node: graph.Node) -> bool:
+    """Whether an operation is one of those that weigh and sum the terms of a loss."""
+    name = node.name().partition("Backward")[0]
+    scales = name in ("Mul", "Div") and len(graph.children(node)) == 1
+    return scales or name in ("Add", "Sub", "Neg", "Sum", "Mean", "Stack", "Clone")
