@@ -65,7 +65,9 @@ class Agent(nn.Module):
         self.q2_opt.step()
 
         proposed, log_prob = self.policy(state)
-        policy_loss = (alpha * log_prob - torch.min(self.q1(state, proposed), self.q2(state, proposed))).mean()
+        policy_loss = (
+            alpha * log_prob - torch.min(self.q1(state, proposed), self.q2(state, proposed))
+        ).mean()
         self.policy_opt.zero_grad()
         policy_loss.backward()
         self.policy_opt.step()

@@ -12,7 +12,6 @@ import pytest
 import depinplace
 import oracle
 import promise
-from depinplace.runtime.programs import live
 from generator import generate
 
 cached = functools.cache(generate)
@@ -20,14 +19,13 @@ cached = functools.cache(generate)
 
 def test_a_fault_is_traced_exactly_when_pytorch_has_one_and_the_reference_is_right():
     faulty = 0
-    with live.kept_ready():
-        for seed in range(150):
-            program = cached(seed)
-            with depinplace.trace() as report:
-                reference = oracle.observe(program.files)
-            assert bool(report.findings) == promise.is_faulty(program), program
-            assert not oracle.difference(reference, oracle.observe(program.files, as_written=True)), program
-            faulty += bool(report.findings)
+    for seed in range(150):
+        program = cached(seed)
+        with depinplace.trace() as report:
+            reference = oracle.observe(program.files)
+        assert bool(report.findings) == promise.is_faulty(program), program
+        assert not oracle.difference(reference, oracle.observe(program.files, as_written=True)), program
+        faulty += bool(report.findings)
     assert 75 < faulty < 140
 
 

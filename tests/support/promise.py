@@ -8,13 +8,10 @@ The verdict rests on the oracle alone. It takes paths that depinplace never ran,
 
 import argparse
 import contextlib
-import os
 import tempfile
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-
-import torch
 
 import oracle
 import warm
@@ -113,10 +110,8 @@ def main():
     parser.add_argument("end", type=int, nargs="?")
     parser.add_argument("--keep", type=Path, help="a folder for the programs that are not plainly repaired")
     options = parser.parse_args()
-    torch.set_num_threads(1)
-    os.environ["OMP_NUM_THREADS"] = "1"
     tally = Counter()
-    with contextlib.closing(warm.servers()) as servers:
+    with warm.servers() as servers:
         for seed in range(options.first, options.end or options.first + 1):
             program = generate(seed)
             with tempfile.TemporaryDirectory() as folder:
