@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import inspect
 import linecache
 import os
 import re
@@ -25,6 +26,7 @@ _PACKAGE = str(Path(__file__).resolve().parents[2])
 _CELL = re.compile(r"(.*\.ipynb):cell (\d+)", re.DOTALL | re.IGNORECASE)
 _KERNEL_CELL = re.compile(r"<ipython-input-|.*[/\\]ipykernel_\d+[/\\]|<stdin>|<python-input-")
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def cell_filename(unit: Unit) -> str:
@@ -62,9 +64,12 @@ def is_machinery(filename: str) -> bool:
 class _Units(dict[str, Unit | None]):
     def __init__(self, roots: Sequence[str], libraries: Sequence[str]) -> None:
         self._roots, self._libraries = roots, libraries
+        self.foreign: set[str] = set()  # the files that are not the user's; a set is quicker to ask
 
     def __missing__(self, filename: str) -> Unit | None:
         self[filename] = unit = self._classify(filename)
+        if unit is None:
+            self.foreign.add(filename)
         return unit
 
     def _classify(self, filename: str) -> Unit | None:
@@ -100,6 +105,23 @@ class Sites:
         self._by_sites: dict[tuple[Site, ...], CallPath] = {}
         self._positions: dict[int, tuple[CodeType, list[tuple[int | None, ...]]]] = {}
         self._handed_over: tuple[FrameType, Callable[[], object]] | None = None
+        self._anchor: FrameType | None = None
+
+    @contextmanager
+    def anchored(self) -> Iterator[None]:
+        """Ends each walk at the function that enters the block: its callers stand still while it runs.
+
+        Under pytest they are most of the stack. A generator will not do, as anyone may resume it.
+        """
+        for frame in outward(sys._getframe(1)):
+            if not frame.f_code.co_flags & _RESUMABLE and not is_machinery(frame.f_code.co_filename):
+                self._anchor = frame
+                break
+        try:
+            yield
+        finally:
+            self._anchor = None
+            self._by_instructions.clear()
 
     @contextmanager
     def continued_on_other_threads(
@@ -120,19 +142,24 @@ class Sites:
         return caller if is_its_work() else None
 
     def frames(self, start: FrameType | None = None) -> list[FrameType]:
-        stack = (*outward(start or sys._getframe()), *outward(self._waiting_caller()))
+        # Not from this frame: it would hold itself, and with that all its callers' tensors, until a collection.
+        stack = (*outward(start or sys._getframe(1)), *outward(self._waiting_caller()))
         return [frame for frame in stack if self.units[frame.f_code.co_filename]]
 
     def current(self) -> CallPath:
-        # Runs for every saved tensor. Code objects hash slowly, so they go by id, kept alive in _positions.
-        units = self.units
+        # Runs for every operator that saves. Code objects hash slowly, so they go by id, kept alive in _positions.
+        units, foreign, anchor = self.units, self.units.foreign, self._anchor
         instructions: list[int] = []
         frame: FrameType | None
         for frame in (sys._getframe(1), self._handed_over and self._waiting_caller()):
             while frame is not None:
                 code = frame.f_code
-                if units[code.co_filename]:
-                    instructions += (id(code), frame.f_lasti)
+                if code.co_filename not in foreign and units[code.co_filename] is not None:
+                    instructions.append(id(code))
+                    instructions.append(frame.f_lasti)
+                if frame is anchor:
+                    instructions.append(id(anchor))  # stands for all its callers
+                    break
                 frame = frame.f_back
         key = tuple(instructions)
         path = self._by_instructions.get(key)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ from depinplace.runtime.autograd.tensors import local_part, version_of
 from depinplace.runtime.python.sites import CallPath
 from depinplace.runtime.tracing.naming import RunningLayer
 from depinplace_codemods.facts.faults import Write
+
+_referent = weakref.ref.__call__
 
 
 @dataclass(eq=False)
@@ -124,18 +127,22 @@ class Storages:
     def take_uncopied(self, key: int) -> list[Saved]:
         return _alive(self.uncopied.pop(key, []))
 
-    def holds(self, key: int) -> bool:
-        """Whether a graph that is alive has saved a tensor on the storage."""
-        if key in self.uncopied:
-            if self.uncopied_on(key):
+    def holds_one_of(self, keys: list[int]) -> bool:
+        """Whether a graph that is alive has saved a tensor on one of the storages."""
+        for key in keys:
+            if key in self.uncopied:
+                if self.uncopied_on(key):
+                    return True
+                self.uncopied.pop(key, None)
+            if key in self.logs and self.log_on(key) is not None:
                 return True
-            self.uncopied.pop(key, None)
-        return key in self.logs and self.log_on(key) is not None
+        return False
 
-    def mark_unused(self, key: int) -> None:
-        for reference in self.uncopied.get(key, ()):
-            if saved := reference():
-                saved.unused = True
+    def mark_unused(self, keys: list[int]) -> None:
+        for key in keys:
+            for reference in self.uncopied.get(key, ()):
+                if saved := reference():
+                    saved.unused = True
 
     def log_on(self, key: int) -> WriteLog | None:
         reference = self.logs.get(key)
@@ -165,12 +172,11 @@ class Storages:
         return left + len(self.logs)
 
     def holds_any(self) -> bool:
-        for references in list(self.uncopied.values()):
-            for reference in references:
-                if reference() is not None:
-                    return True
+        references = chain.from_iterable(list(self.uncopied.values()))
+        if any(map(_referent, references)):
+            return True
         self.uncopied.clear()
-        return any(log() is not None for log in list(self.logs.values()))
+        return any(map(_referent, list(self.logs.values())))
 
 
 def _alive(references: list[weakref.ref[Saved]]) -> list[Saved]:

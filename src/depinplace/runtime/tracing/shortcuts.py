@@ -62,23 +62,25 @@ class Shortcuts:
         storages = self._tracer.storages
         keys = []
         for buffer in modules.buffers_of(layer).values():
-            if type(buffer) is torch.Tensor and not buffer.is_inference():
-                keys.append(storage_key(buffer))
-        if len(keys) != _BUFFERS_OF_BATCH_NORM or any(map(storages.holds, keys)):
+            if type(buffer) is not torch.Tensor or buffer.is_inference():
+                return forward(layer, *args, **kwargs)
+            keys.append(storage_key(buffer))
+        if len(keys) != _BUFFERS_OF_BATCH_NORM or storages.holds_one_of(keys):
             return forward(layer, *args, **kwargs)
         result = self._as_one_operation(forward, (layer, *args), kwargs)
-        for key in keys:
-            storages.mark_unused(key)
+        storages.mark_unused(keys)
         return result
 
     def _as_one_operation(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """All that it saves comes from one line of the user's, so one walk of the stack serves."""
         tracer = self._tracer
         tracer.pinned = get_ident(), None, tracer.current_path()
+        were_suspended = modes.are_kernels_suspended()
+        modes.suspend_kernels(True)
         try:
-            with modes.without_kernels():
-                return function(*args, **kwargs)
+            return function(*args, **kwargs)
         finally:
+            modes.suspend_kernels(were_suspended)
             tracer.pinned = UNPINNED
 
     def _reshape(self, method: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
