@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from depinplace.runtime.autograd import devices, engine, modes
 from depinplace.runtime.python.patches import in_new_threads
 from depinplace.runtime.python.sites import Sites
-from depinplace.runtime.redirection import legacy_types, mixed_precision
+from depinplace.runtime.redirection import kernel_choice, legacy_types, mixed_precision
 from depinplace.runtime.redirection.placement import HOST, Placement, mark, place_of, storage_of
 
 # Each of these copies a tensor that is elsewhere, and may return one that is already there.
@@ -54,6 +54,8 @@ class _Redirect(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = _name_of(func), dict(kwargs or {})
+        if func is torch.device:
+            return self._new_device(*args, **kwargs)
         if name in _QUESTIONS or (name == "type" and len(args) == 1 and not kwargs):
             return self._answer(name, func(*args, **kwargs), args[0], sys._getframe(1))
         if name in ("cuda", "cpu"):
@@ -70,6 +72,15 @@ class _Redirect(TorchFunctionMode):
         if name in _TRANSFERS:
             return self._transfer(name, func, args, kwargs, destination)
         return self._compute(name, func, args, kwargs, destination)
+
+    def _new_device(self, *args: Any, **kwargs: Any) -> torch.device:
+        """A bare number would ask for the machine's accelerator, and a copy would lose a disguise."""
+        if len(args) == 1 and not kwargs and not isinstance(args[0], str):
+            if isinstance(args[0], torch.device):
+                return args[0]
+            if gpu := self._placement.named_by(args[0]):
+                return gpu
+        return torch.device(*args, **kwargs)
 
     def _answer(self, question: str, truth: Any, tensor: torch.Tensor, caller: FrameType) -> Any:
         """The user's own code sees the GPU, and so takes the branches that it takes there."""
@@ -143,7 +154,8 @@ class _Redirect(TorchFunctionMode):
         place = destination or _first_gpu(operands)
         if place.type == "cuda":
             args = mixed_precision.cast_as_on_cuda(name, args, kwargs)
-        result = func(*args, **kwargs)
+        with kernel_choice.for_call(name):
+            result = func(*args, **kwargs)
         if place is not HOST:
             for storage in _storages_in((result,)):
                 if not any(storage is operand for operand in operands):

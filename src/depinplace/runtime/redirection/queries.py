@@ -28,13 +28,8 @@ _DO_NOTHING = (
 )
 _COUNT_NOTHING = (
     *("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved", "memory_cached"),
-    *(
-        "max_memory_cached",
-        "memory_usage",
-        "utilization",
-        "current_allocated_memory",
-        "driver_allocated_memory",
-    ),
+    *("max_memory_cached", "memory_usage", "utilization"),
+    *("current_allocated_memory", "driver_allocated_memory"),
 )
 
 
