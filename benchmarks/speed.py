@@ -1,8 +1,9 @@
-"""Time and memory as ratios, each pair measured side by side on one thread.
+"""Time and memory as ratios, each pair measured side by side on one thread. docs/speed.md has the method.
 
-python benchmarks/speed.py [step] [whole] [memory] [scaling] [repaired]
+python benchmarks/speed.py [--device cuda] [--rounds N] [step] [whole] [memory] [scaling] [repaired]
 """
 
+import argparse
 import contextlib
 import functools
 import os
@@ -15,17 +16,19 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
+import depinplace
+import growing
 import workloads
 from depinplace import pipeline
 from depinplace.protocol.run import Outcome
 from depinplace.protocol.tracing import TracePlan
-from depinplace.runtime.autograd import kernels
 from depinplace.runtime.python.sites import Sites
 from depinplace.runtime.tracing.assembly import Tracing
 from depinplace.targets.servers import Servers
@@ -34,57 +37,78 @@ from depinplace.targets.target import Request
 HERE = Path(__file__).resolve().parent
 TOOL = [sys.executable, "-m", "depinplace"]
 HEADER = "import torch\nfrom torch import nn\n"
+STEPS = 20
+
+Work = Callable[[], object]
+Clock = Callable[[], float]
 
 
-def timed(call: Callable[[], Any], clock: Callable[[], float] = time.perf_counter) -> float:
-    start = clock()
-    call()
-    return clock() - start
+def cpu_seconds() -> float:
+    """Of this process and of the children that have ended."""
+    times = os.times()
+    return time.process_time() + times.children_user + times.children_system
 
 
-def ratios(rounds: int, plain: Callable[[], float], **others: Callable[[], float]) -> str:
+def seconds_after_gpu() -> float:
+    torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def ratios(rounds: int, clock: Clock, plain: Work, **others: Work) -> str:
     """The median of the ratios within each round, after one round to warm up."""
-    table = [(plain(), {name: other() for name, other in others.items()}) for _ in range(rounds + 1)][1:]
-    medians = {name: statistics.median(row[name] / base for base, row in table) for name in others}
-    listed = ", ".join(f"{name} {ratio:.2f}x" for name, ratio in medians.items())
-    return f"{listed} of {statistics.median(base for base, _ in table):.3f} s"
+    seconds: dict[Work, list[float]] = {work: [] for work in (plain, *others.values())}
+    for _ in range(rounds + 1):
+        for work, taken in seconds.items():
+            start = clock()
+            work()
+            taken.append(clock() - start)
+    bases = seconds[plain][1:]
+    listed = []
+    for name, work in others.items():
+        each = [taken / base for taken, base in zip(seconds[work][1:], bases, strict=True)]
+        listed.append(f"{name} {statistics.median(each):.2f}x ({min(each):.2f} to {max(each):.2f})")
+    return f"{', '.join(listed)} of {statistics.median(bases):.3f} s"
 
 
-def step() -> None:
-    def under(context: Callable[[], Any], one_step: Callable[[], None]) -> float:
+def as_on_the_command_line() -> AbstractContextManager[None]:
+    """Also watches for lines that never run, and looks up the names that the rules need."""
+    return Tracing(Sites([str(HERE)]), Outcome(), for_repair=True).active(TracePlan())
+
+
+def step(options: argparse.Namespace) -> None:
+    def train(one_step: workloads.Step, context: Callable[[], AbstractContextManager[Any]]) -> None:
         with context():
-            return timed(one_step, time.process_time)
+            for _ in range(STEPS):
+                one_step()
 
-    for workload in (workloads.resnet50, workloads.transformer, workloads.gru_loop):
-        run = functools.partial(under, one_step=workload())
-        tracing = Tracing(Sites([str(HERE)]), Outcome(), for_repair=True)
-        contexts = {
-            "traced": lambda: tracing.active(TracePlan()),
-            "detect_anomaly": torch.autograd.detect_anomaly,
-            "allow_mutation": torch.autograd.graph.allow_mutation_on_saved_tensors,
-        }
-        with kernels.installed:
-            others = {name: functools.partial(run, context) for name, context in contexts.items()}
-            print(f"{workload.__name__}:", ratios(31, lambda: run(contextlib.nullcontext), **others))  # noqa: B023
+    clock = cpu_seconds if options.device == "cpu" else seconds_after_gpu
+    contexts = {
+        "trace()": depinplace.trace,
+        "command line": as_on_the_command_line,
+        "detect_anomaly": torch.autograd.detect_anomaly,
+        "allow_mutation": torch.autograd.graph.allow_mutation_on_saved_tensors,
+    }
+    for workload in (workloads.residual_blocks, workloads.gru_loop, workloads.transformer):
+        one_step = workload(options.device)
+        plain = functools.partial(train, one_step, contextlib.nullcontext)
+        others = {name: functools.partial(train, one_step, context) for name, context in contexts.items()}
+        print(f"{workload.__name__}:", ratios(options.rounds, clock, plain, **others))
 
 
-def whole() -> None:
+def whole(options: argparse.Namespace) -> None:
+    """By the wall clock, as the tool's processes overlap."""
     source = (HERE.parent / "examples" / "residual.py").read_text()
     use = "\nBlock(8)(torch.randn(3, 3, 16, 16)).sum().backward()\n"
     Path("plain.py").write_text(source.replace("x += detail", "x = x + detail") + use)
 
-    def fix() -> float:
-        Path("model.py").write_text(source)
-        return timed(
-            lambda: subprocess.run(
-                [*TOOL, "fix", "model.py", "--entry", "Block"], check=True, capture_output=True
-            )
-        )
+    def plain() -> None:
+        subprocess.run([sys.executable, "plain.py"], check=True)
 
-    print(
-        "whole:",
-        ratios(7, lambda: timed(lambda: subprocess.run([sys.executable, "plain.py"], check=True)), fix=fix),
-    )
+    def fix() -> None:
+        Path("model.py").write_text(source)
+        subprocess.run([*TOOL, "fix", "model.py", "--entry", "Block"], check=True, capture_output=True)
+
+    print("whole:", ratios(options.rounds, time.perf_counter, plain, fix=fix))
 
 
 def peaks(command: list[str]) -> tuple[float, float]:
@@ -104,9 +128,9 @@ def peaks(command: list[str]) -> tuple[float, float]:
     return memory / 1e6, disk / 1e6
 
 
-def memory() -> None:
+def memory(options: argparse.Namespace) -> None:
     shutil.copy(HERE / "workloads.py", ".")
-    Path("resnet.py").write_text("import workloads\nstep = workloads.resnet50(16, 224)\nstep()\nstep()\n")
+    Path("resnet.py").write_text("import workloads\nstep = workloads.resnet50()\nstep()\nstep()\n")
     plain, traced = peaks([sys.executable, "resnet.py"])[0], peaks([*TOOL, "check", "resnet.py"])[0]
     print(f"memory of check, ResNet-50: {traced / plain:.2f}x of {plain:.0f} MB")
     large = HEADER + (
@@ -127,44 +151,23 @@ def memory() -> None:
     )
 
 
-def scaling() -> None:
-    start = HEADER + "w = torch.randn(8, 8, requires_grad=True)\n"
-    fault = "    h{0} = x.tanh()\n    h{0} += 1\n    x = h{0} - 0.9\n"
-    end = "    return x\nf(w * 1).sum().backward()\n"
-    idle = "def unused_{0}(a, b):\n    c = a * {0} + b\n    c += 1\n    return c.sum(), [a, b]\n\n"
-    programs: dict[str, tuple[int, Callable[[int], str]]] = {
-        "steps": (
-            100,
-            lambda n: f"{start}for _ in range({n}):\n    y = w.exp()\n    y += 1\n    y.sum().backward()\n",
-        ),
-        "recurrence": (
-            300,
-            lambda n: (
-                f"{start}h = torch.zeros({n}, 8)\nfor t in range(1, {n}):\n    h[t] = (h[t - 1] @ w + 1).tanh()\n"
-                "h.sum().backward()\n"
-            ),
-        ),
-        "faults": (30, lambda n: f"{start}def f(x):\n{''.join(map(fault.format, range(n)))}{end}"),
-        "file size": (
-            200,
-            lambda n: f"{start}{''.join(map(idle.format, range(n)))}def f(x):\n{fault.format(0)}{end}",
-        ),
-    }
+def scaling(options: argparse.Namespace) -> None:
     # Importing torch would flatter the ratios, so the runs share one import.
     with contextlib.closing(Servers(always=[])) as servers:
 
-        def fix(source: str) -> float:
-            Path("train.py").write_text(source)
-            start = time.perf_counter()
-            report = pipeline.perform(
-                pipeline.Job(Request(path="train.py", steps=10**6), True), shared=servers
-            )
-            assert report.exit_code == 0 and report.findings, report
-            return time.perf_counter() - start
+        def fix(files: growing.Files) -> None:
+            with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+                for name, source in files.items():
+                    Path(name).write_text(source)
+                job = pipeline.Job(Request(path="train.py", steps="all"), repair=True)
+                report = pipeline.perform(job, shared=servers)
+                assert report.exit_code == 0 and report.findings, report
 
-        for name, (size, program) in programs.items():
-            small, large = (functools.partial(fix, program(n)) for n in (size, 10 * size))
-            print(f"{name}, {size} and {10 * size}:", ratios(2, small, tenfold=large))
+        for project, size in growing.SMALL_SIZES.items():
+            small = functools.partial(fix, project(size))
+            large = functools.partial(fix, project(10 * size))
+            print(f"{project.__name__}, {size} and {10 * size}:", end=" ")
+            print(ratios(options.rounds, time.perf_counter, small, tenfold=large))
 
 
 _MODEL = (
@@ -189,7 +192,7 @@ class Model(nn.Module):
 )
 
 
-def repaired() -> None:
+def repaired(options: argparse.Namespace) -> None:
     Path("ours.py").write_text(_MODEL.format("x += layer(x)", "y[..., :2] = 2 * y[..., :2] - 0.5"))
     Path("expert.py").write_text(
         _MODEL.format("x = x + layer(x)", "y = torch.cat([2 * y[..., :2] - 0.5, y[..., 2:]], -1)")
@@ -197,18 +200,30 @@ def repaired() -> None:
     subprocess.run([*TOOL, "fix", "ours.py", "--entry", "Model"], check=True, capture_output=True)
     tokens = torch.randn(4, 64, 256)
 
-    def stepper(path: str) -> Callable[[], float]:
+    def stepper(path: str) -> Work:
         model = runpy.run_path(path)["Model"]()
-        return lambda: timed(lambda: model(tokens).sum().backward(), time.process_time)
+        return lambda: model(tokens).sum().backward()
 
-    print("repaired model:", ratios(61, stepper("expert.py"), ours=stepper("ours.py")))
+    rounds = STEPS * options.rounds
+    print("repaired model:", ratios(rounds, cpu_seconds, stepper("expert.py"), ours=stepper("ours.py")))
 
 
-if __name__ == "__main__":
+def main() -> None:
+    parts = {part.__name__: part for part in (step, whole, memory, scaling, repaired)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; all by default")
+    parser.add_argument("--device", default="cpu", help="for `step`: cpu or cuda")
+    parser.add_argument("--rounds", type=int, default=7)
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(parts):
+        parser.error(f"no such part: {', '.join(sorted(unknown))}")
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
     warnings.simplefilter("ignore")
-    parts = {part.__name__: part for part in (step, whole, memory, scaling, repaired)}
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        for name in sys.argv[1:] or parts:
-            parts[name]()
+        for name in options.parts or parts:
+            parts[name](options)
+
+
+if __name__ == "__main__":
+    main()

@@ -41,29 +41,29 @@ class Residual(nn.Module):
         return self.relu(out)
 
 
-def transformer() -> Step:
+def transformer(device: str = "cpu") -> Step:
     """4 layers of width 256."""
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True), 4)
-    tokens = torch.randn(8, 64, 256)
-    return _training(model, lambda: model(tokens).pow(2).mean())
+    tokens = torch.randn(8, 64, 256, device=device)
+    return _training(model.to(device), lambda: model(tokens).pow(2).mean())
 
 
-def residual_blocks() -> Step:
+def residual_blocks(device: str = "cpu") -> Step:
     """16 blocks with 4 channels. Python sets the pace here, as it does on a GPU."""
     model = nn.Sequential()
     for _ in range(16):
         model.append(Residual([_normed(4, 4, 3), _normed(4, 4, 3)], nn.Identity()))
-    images = torch.randn(2, 4, 8, 8)
-    return _training(model, lambda: model(images).pow(2).mean())
+    images = torch.randn(2, 4, 8, 8, device=device)
+    return _training(model.to(device), lambda: model(images).pow(2).mean())
 
 
-def gru_loop() -> Step:
+def gru_loop(device: str = "cpu") -> Step:
     """200 calls of a cell of width 16."""
-    cell = nn.GRUCell(16, 16)
-    inputs = torch.randn(200, 4, 16)
+    cell = nn.GRUCell(16, 16).to(device)
+    inputs = torch.randn(200, 4, 16, device=device)
 
     def loss() -> torch.Tensor:
-        state = torch.zeros(4, 16)
+        state = torch.zeros(4, 16, device=device)
         for x in inputs:
             state = cell(x, state)
         return state.pow(2).mean()
