@@ -128,6 +128,12 @@ def test_without_the_kernel_the_programs_backups_survive(furnished, monkeypatch,
     assert "previous.pt" in str(report) and "depinplace-kept-" in str(report)
 
 
+def test_without_the_kernel_a_checkpoint_that_replaces_a_removed_one_is_kept(furnished, check_at):
+    report = check_at("python", "newer_then_shell.py")
+    assert furnished.read("checkpoint-2.pt") == "the next"
+    assert "checkpoint.pt changed during the run" in str(report)
+
+
 def test_no_sandbox_runs_on_the_real_files_and_still_verifies_the_edit(furnished):
     furnished.write("logs.py", "import faulty\nfaulty.train()\nopen('old.txt', 'a').write('+')")
     furnished.write("pyproject.toml", b"[tool.depinplace]\nno-sandbox = true\n")

@@ -2,7 +2,7 @@
 
 A program may back up its checkpoint in Python, which happens in the view, and then overwrite the real one from C
 or a shell. A plain run would keep the backup. So the view lists the real files that the program has read or moved,
-and if one of them has changed by the end, what the run wrote is not thrown away.
+and those beside which it has written. If one of them is lost by the end, what the run wrote is not thrown away.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ def keep_backups(folder: Path) -> list[str]:
     for path, size in _lost(folder).items():
         if copy := _restore_copy(folder, size):
             notes.append(
-                f"{display(path)} changed during the run. The program's backup was kept: {display(copy)}"
+                f"{display(path)} changed during the run. What the program saved as {display(copy)} was kept."
             )
         else:
             without_copy.append(display(path))
@@ -45,16 +45,18 @@ def _lost(folder: Path) -> dict[str, int]:
     with suppress(FileNotFoundError), open(folder / run_folder.ORIGINALS, encoding="utf-8") as originals:
         for line in originals:
             path, size, modified = json.loads(line)
-            if _state(path) != (size, modified):
+            if _is_lost(path, size, modified):
                 lost.setdefault(path, size)
     return lost
 
 
-def _state(path: str) -> tuple[int, int] | None:
+def _is_lost(path: str, size: int, modified: int | None) -> bool:
+    if modified is None:  # the program has not read it, so it has no backup of it
+        return not os.path.lexists(path)
     with suppress(OSError):
         found = os.stat(path)
-        return found.st_size, found.st_mtime_ns
-    return None
+        return (found.st_size, found.st_mtime_ns) != (size, modified)
+    return True
 
 
 def _restore_copy(folder: Path, size: int) -> str:

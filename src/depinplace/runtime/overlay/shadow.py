@@ -7,16 +7,19 @@ from __future__ import annotations
 
 import errno
 import hashlib
+import itertools
 import json
 import os
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 
 from depinplace.protocol.folder import ORIGINALS, shadow_of
 from depinplace.runtime.python.sites import is_within
 from depinplace.runtime.sandbox.caches import open_caches
 
 _MOST_LINKS = 40
+_MOST_NEIGHBOURS = 1000
 _SOURCES = (".py", ".pyc", ".ipynb")  # every run reads them, and users save them meanwhile
 
 
@@ -36,6 +39,7 @@ class Shadow:
         self._direct = ["/dev", "/proc", "/sys", *open_caches(roots)]
         self._lists_originals = lists_originals
         self._originals: set[str] = set()
+        self._written_folders: set[str] = set()
 
     def visible(self, path: str) -> str:
         """The path that the program should see for one that may lie in the shadow."""
@@ -80,8 +84,22 @@ class Shadow:
         self._originals.add(path)
         if os.path.isfile(path):
             found = os.stat(path)
-            with open(os.path.join(self._folder, ORIGINALS), "a", encoding="utf-8") as originals:
-                originals.write(json.dumps([path, found.st_size, found.st_mtime_ns]) + "\n")
+            self._tell_tool(path, found.st_size, found.st_mtime_ns)
+
+    def _list_neighbours(self, folder: str) -> None:
+        """A program may save a new checkpoint here, and then have a shell remove the real one beside it."""
+        if not self._lists_originals or folder in self._written_folders:
+            return
+        self._written_folders.add(folder)
+        with suppress(OSError), os.scandir(folder) as entries:
+            for entry in itertools.islice(entries, _MOST_NEIGHBOURS):
+                if not entry.name.startswith(".") and not entry.name.endswith(_SOURCES):
+                    self._tell_tool(entry.path, entry.stat(follow_symlinks=False).st_size, modified=None)
+
+    def _tell_tool(self, path: str, size: int, modified: int | None) -> None:
+        """Without a time of change, the file only counts as lost once it is gone."""
+        with open(os.path.join(self._folder, ORIGINALS), "a", encoding="utf-8") as originals:
+            originals.write(json.dumps([path, size, modified]) + "\n")
 
     def _marker(self, path: str) -> str:
         return os.path.join(self._gone, hashlib.sha256(os.fsencode(path)).hexdigest())
@@ -111,6 +129,7 @@ class Shadow:
         own = shadow_of(self._folder, path)
         if not os.path.isdir(self.to_read(os.path.dirname(path))):
             raise _error(errno.ENOENT, path)
+        self._list_neighbours(os.path.dirname(path))
         os.makedirs(os.path.dirname(own), exist_ok=True)
         if os.path.lexists(own) or not self._is_original(path):
             return own
