@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import depinplace
+from programs import FIXTURES
 
 
 def test_check_and_fix_return_the_report_of_the_command_line(block):
@@ -75,34 +76,13 @@ def test_a_block_without_backward_is_not_clean():
 
 
 def test_trace_in_ipython(tmp_path):
-    cell = "with depinplace.trace() as report:\n    y = torch.ones(1, requires_grad=True).exp(); y += 1; y.backward()"
-    code = (
-        "import depinplace, torch\nfrom IPython import InteractiveShell\n"
-        f"shell = InteractiveShell.instance(user_ns=globals(), ipython_dir={str(tmp_path)!r})\n"
-        f"shell.run_cell({cell!r})\nprint(shell.display_formatter.format(report)[0]['text/html'])"
-    )
-    shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    command = [sys.executable, FIXTURES / "api/in_ipython.py", tmp_path]
+    shown = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert "^^^^^^ overwrites it" in shown and "y += 1" in shown
 
 
 def test_the_pytest_plugin_fails_a_test_on_a_silent_fault(project):
-    tests = """
-        import pytest
-
-        def test_silent():
-            y = torch.ones(2, requires_grad=True).exp()
-            y.data.mul_(2)
-            y.sum().backward()
-
-        def test_intended():
-            with pytest.raises(RuntimeError):
-                torch.ones(2, requires_grad=True).exp().add_(1).sum().backward()
-
-        def test_is_traced():
-            import sys
-            assert "depinplace.runtime" in sys.modules
-    """
-    project.write("test_it.py", tests)
+    project.write("test_it.py", (FIXTURES / "api/test_it.py").read_bytes())
     on, off = (
         subprocess.run(["pytest", "-q", *flag], capture_output=True, text=True)
         for flag in (["--depinplace"], [])

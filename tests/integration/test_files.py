@@ -12,16 +12,7 @@ from depinplace.sources import writing
 from depinplace.sources.documents import Documents
 from programs import FIXTURES
 
-PROGRAM = """\
-import torch
-def f(x):
-    y = x.exp()
-    y += 1
-    z = y.tanh(); kept = z
-    z[0] = 0
-    return z + kept
-f(torch.ones(3, requires_grad=True)).sum().backward()
-"""
+PROGRAM = (FIXTURES / "files/two_faults.py").read_text()
 
 
 def mixed(text):

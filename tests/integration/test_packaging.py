@@ -5,13 +5,13 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
-from programs import TRAIN
+from programs import ROOT, TRAIN
 
-ROOT = Path(__file__).parents[2]
 SHIPPED = ("pyproject.toml", "README.md", "LICENSE", "src", "codemods")
 
 
@@ -21,7 +21,7 @@ def run(*command, **options):
     )
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_install(project, tmp_path, monkeypatch, origin):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     source, environment = tmp_path / "source", tmp_path / "environment"
@@ -43,7 +43,7 @@ def test_install(project, tmp_path, monkeypatch, origin):
     # the editable install of the checkout stays out of it.
     venv.create(environment)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(environment)}))
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    (packages / "borrowed.pth").write_text(str(Path(find_spec("torch").origin).parents[1]))
     python = environment / "bin" / "python"
     run(
         python, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--ignore-installed", requirement

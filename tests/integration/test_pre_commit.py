@@ -9,16 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from programs import FIXTURES, ROOT
+
 pytest.importorskip("pre_commit")
 
-FAULTY = """\
-import torch
-
-x = torch.ones(3, requires_grad=True)
-y = x.exp()
-y += 1
-y.sum().backward()
-"""
+FAULTY = (FIXTURES / "hosts/faulty.py").read_text()
 SETTINGS = '[[tool.depinplace.targets]]\npath = "train.py"\n'
 
 
@@ -45,7 +40,7 @@ def install(tmp_path, monkeypatch):
     hooks, project = tmp_path / "hooks", tmp_path / "project"
     for folder in (hooks, project):
         run("git", "init", folder, cwd=tmp_path)
-    shutil.copy(Path(__file__).parents[2] / ".pre-commit-hooks.yaml", hooks)
+    shutil.copy(ROOT / ".pre-commit-hooks.yaml", hooks)
     commit(hooks)
     monkeypatch.chdir(project)
 
