@@ -67,6 +67,8 @@ def attempt(entry: type[nn.Module], namespace: dict[str, Any]) -> tuple[bool, st
         model(*args, **kwargs)
     except Exception as error:
         return False, f"did not run again, {type(error).__name__}: {str(error)[:120]!r} with {recipe.flags}"
+    if recipe.is_from_project:
+        return True, f"{recipe.flags} ({recipe.origin})"
     return True, recipe.flags
 
 
@@ -74,13 +76,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sources", nargs="*", default=LIBRARIES, metavar="PACKAGE_OR_FILE")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take every Nth class")
-    parser.add_argument(
-        "--seconds", type=float, default=guessing.TIME_LIMIT, help="time limit for each class"
-    )
+    parser.add_argument("--attempts", type=int, default=guessing.ATTEMPTS, help="budget of each search")
+    parser.add_argument("--match", default="", metavar="REGEX", help="take only the classes of such a name")
     parser.add_argument("--only", choices=("blocks", "networks"))
     parser.add_argument("--show", action="store_true", help="print the flags of those that run, too")
     options = parser.parse_args()
-    guessing.TIME_LIMIT = options.seconds
+    guessing.ATTEMPTS = options.attempts
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
 
@@ -89,21 +90,21 @@ def main() -> int:
     for source in options.sources:
         for entry, namespace in list(classes(source))[:: options.every]:
             group = "networks" if is_network(entry) else "blocks"
-            if options.only not in (None, group):
+            name = f"{entry.__module__}.{entry.__name__}"
+            if options.only not in (None, group) or not re.search(options.match, name):
                 continue
-            start = time.perf_counter()
+            start = time.process_time()
             ran, detail = attempt(entry, namespace)
-            seconds.append(time.perf_counter() - start)
+            seconds.append(time.process_time() - start)
             results.setdefault(f"{source} {group}", []).append(ran)
             if options.show or not ran:
-                name = f"{entry.__module__}.{entry.__name__}"
                 print(f"{'ok  ' if ran else 'FAIL'} {seconds[-1]:4.1f}s {name}: {detail}", flush=True)
     if not seconds:
         parser.error("found no module classes")
     total = [ran for outcomes in results.values() for ran in outcomes]
     for source, outcomes in {**results, "total": total}.items():
         print(f"{source}: {sum(outcomes)} of {len(outcomes)} ({statistics.mean(outcomes):.1%})")
-    print(f"seconds per class: median {statistics.median(seconds):.2f}, longest {max(seconds):.1f}")
+    print(f"CPU seconds per class: median {statistics.median(seconds):.2f}, longest {max(seconds):.1f}")
     return 0 if statistics.mean(total) >= 0.9 else 1
 
 

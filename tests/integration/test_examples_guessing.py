@@ -32,7 +32,7 @@ def pasted(entry, **namespace):
 
 @pytest.fixture
 def short_search(monkeypatch):
-    monkeypatch.setattr(guessing, "TIME_LIMIT", 0.5)
+    monkeypatch.setattr(guessing, "ATTEMPTS", 60)
 
 
 class Head(nn.Module):

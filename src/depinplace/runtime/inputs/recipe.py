@@ -1,5 +1,6 @@
 """What guessing hands back, and the two ways in which it fails."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from depinplace.protocol.programs import as_flags
@@ -12,6 +13,14 @@ class Recipe:
     init: str
     inputs: tuple[str, ...]
     origin: str
+    is_from_project: bool = False
+
+    def has_stand_ins(self, besides: Collection[str] = ()) -> bool:
+        """`besides` are the texts that the user gave."""
+        for text in (self.init, *self.inputs):
+            if text not in besides and ("PassThrough(" in text or "GuessedConfig(" in text):
+                return True
+        return False
 
     @property
     def flags(self) -> str:

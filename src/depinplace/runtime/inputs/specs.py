@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from depinplace.runtime.inputs.constructor_calls import arguments_of
 from depinplace.runtime.inputs.recipe import SpecError
 from depinplace.runtime.inputs.stand_ins import GuessedConfig, PassThrough
 
@@ -26,7 +28,9 @@ def scope(namespace: Mapping[str, Any]) -> dict[str, Any]:
         "GuessedConfig": GuessedConfig,
         "PassThrough": PassThrough,
         "SimpleNamespace": SimpleNamespace,
+        "arguments_of": arguments_of,
         "import_module": import_module,
+        "partial": partial,
     }
     return {**supplied, **namespace, "torch": torch, "nn": nn}
 
@@ -85,7 +89,10 @@ def make_inputs(
 
 
 def float_dtype(model: nn.Module) -> torch.dtype:
-    return next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.get_default_dtype())
+    for parameter in model.parameters():
+        if parameter.is_floating_point():
+            return parameter.dtype
+    return torch.get_default_dtype()
 
 
 def _value(text: str, names: dict[str, Any], model: nn.Module) -> Any:
@@ -108,5 +115,7 @@ def _own_copy(value: Any) -> Any:
 
 
 def _describe(error: Exception) -> str:
-    detail = error.msg if isinstance(error, SyntaxError) else str(error)
+    detail = str(error)
+    if isinstance(error, SyntaxError):
+        detail = error.msg
     return f"{type(error).__name__}: {detail.rstrip('.')}"

@@ -44,13 +44,16 @@ class PassThrough(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not (args or kwargs):
             raise TypeError("PassThrough is called with nothing, so a class is wanted, not a Module")
-        first = next(iter([*args, *kwargs.values()]))
-
+        first, *_ = *args, *kwargs.values()
         if isinstance(first, int):
             raise TypeError("PassThrough is called with a size, so a class is wanted, not a Module")
+        if self._outputs:
+            return tuple(map(_copied, [first] * self._outputs))
+        return _copied(first)
 
-        def result() -> Any:
-            # A real layer returns a new tensor. The input itself would let a harmless write reach it.
-            return first.clone() if isinstance(first, torch.Tensor) else first
 
-        return tuple(result() for _ in range(self._outputs)) if self._outputs else result()
+def _copied(value: Any) -> Any:
+    """A real layer returns a new tensor. The input itself would let a harmless write reach it."""
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    return value

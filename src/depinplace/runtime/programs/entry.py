@@ -30,7 +30,11 @@ def guess(session: Session, entry: Entry) -> inputs.Recipe:
     module = importing.import_target(entry.path, session.plan.roots)
     target = importing.find_entry(module, entry.name, entry.path)
     training = False if entry.eval else None
-    return guessing.guess(target, vars(module), entry.init, entry.inputs, training=training)
+    roots = session.plan.roots
+    recipe = guessing.guess(target, vars(module), entry.init, entry.inputs, training=training, roots=roots)
+    if recipe.is_from_project:
+        session.outcome.notes.append(f"{entry.name}: {recipe.origin}.")
+    return recipe
 
 
 def run(session: Session, entry: Entry) -> None:

@@ -29,7 +29,7 @@ _LAYOUT |= {"JUMP_FORWARD", "JUMP_ABSOLUTE", "ROT_TWO", "DUP_TOP"}
 
 
 @dataclass(frozen=True)
-class _Operation:
+class _Instruction:
     name: str
     argument: str
     slots: range
@@ -70,7 +70,7 @@ def _lines(code: CodeType) -> list[int | None]:
     return lines
 
 
-def _operations(code: CodeType) -> Iterator[_Operation]:
+def _operations(code: CodeType) -> Iterator[_Instruction]:
     lines = _lines(code)
     start = 0
     for instruction in dis.get_instructions(code):
@@ -83,12 +83,12 @@ def _operations(code: CodeType) -> Iterator[_Operation]:
             continue
         if instruction.opcode in dis.hasjrel or instruction.opcode in dis.hasjabs:
             if instruction.opname in ("FOR_ITER", "SETUP_WITH"):
-                yield _Operation(instruction.opname, "", slots, line)
+                yield _Instruction(instruction.opname, "", slots, line)
         else:
-            yield _Operation(instruction.opname, str(instruction.argval), slots, line)
+            yield _Instruction(instruction.opname, str(instruction.argval), slots, line)
 
 
-def _spelled(operations: list[_Operation]) -> list[tuple[str, str]]:
+def _spelled(operations: list[_Instruction]) -> list[tuple[str, str]]:
     return [(operation.name, operation.argument) for operation in operations]
 
 
@@ -117,7 +117,7 @@ class _Numbered:
             if code.co_name == "<module>" or self._real_line(twin.co_firstlineno) == code.co_firstlineno:
                 yield twin
 
-    def by_line(self, code: CodeType) -> dict[int, list[_Operation]]:
+    def by_line(self, code: CodeType) -> dict[int, list[_Instruction]]:
         found = defaultdict(list)
         for operation in _operations(code):
             found[self._real_line(operation.line)].append(operation)
@@ -129,7 +129,7 @@ class _Numbered:
     def _span(self, number: int) -> tuple[int, int, int, int]:
         return self._spans[number // 2 - 1]
 
-    def position(self, operation: _Operation) -> Position:
+    def position(self, operation: _Instruction) -> Position:
         node = self._nodes[operation.line // 2 - 1]
         line, end_line, column, end_column = self._span(operation.line)
         if isinstance(node, ast.Attribute):

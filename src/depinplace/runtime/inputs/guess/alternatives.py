@@ -1,6 +1,5 @@
 """Other values for one constructor argument, as a failure suggests them."""
 
-import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -13,170 +12,162 @@ from depinplace.runtime.inputs.guess.candidate import (
     OPEN,
     SUBMODULE,
     WIDTH,
+    ArgumentPath,
     Candidate,
-    Path,
     callee_in,
 )
 from depinplace.runtime.inputs.guess.mismatch import mismatches, numbers_in
-from depinplace.runtime.inputs.guess.parameters import Parameters, as_sequences, literal
-from depinplace.runtime.inputs.guess.trial import Outcome
+from depinplace.runtime.inputs.guess.parameters import Parameters, as_sequences, is_number, literal
+from depinplace.runtime.inputs.guess.trial import TrialResult
 from depinplace.runtime.inputs.guess.usage import Usage
 from depinplace.runtime.inputs.guess.vocabulary import MODULES, TENSORS
 
+_TYPE_NAMES = r"\b(int|float|str|list|tuple|bool|NoneType|GuessedConfig|PassThrough)\b"
+_NO_SEQUENCE = r"not iterable|not subscriptable|has no len|unpack"
+_NO_MODULE = r"not callable|not a Module subclass|forward\(\)|__init__\(\)|<lambda>|Module"
+_WRONG_LENGTH = r"-dimensional weight|to match the convolution dimensions"
+
 
 def alternatives(
-    candidate: Candidate, path: Path, text: str, outcome: Outcome, parameters: Parameters
+    candidate: Candidate, path: ArgumentPath, text: str, result: TrialResult, parameters: Parameters
 ) -> Iterator[tuple[float, str]]:
-    seen = [code for code, _ in outcome.lines]
-    message, value = outcome.message, literal(text)
+    seen = [code for code, _ in result.lines]
+    value = literal(text)
     values = parameters.values(candidate, path, seen)
     usage = parameters.usage(candidate, path, seen)
-    # An error about a type points at the arguments of that type; one about sizes, at none of the others.
-    named = re.findall(r"\b(int|float|str|list|tuple|bool|NoneType|GuessedConfig|PassThrough)\b", message)
-    named += re.findall(r"(\w+)\.(?:forward|__init__)\(\)", message)
-    kind = callee_in(text) or (
-        text.removeprefix("nn.").rstrip("()") if value is ... else type(value).__name__
-    )
-    about_type = isinstance(outcome.error, TypeError | AttributeError)
-    abstract = OPEN in text and isinstance(outcome.error, NotImplementedError)
-    penalty = 0 if kind in named or abstract else 3 if (named and about_type) or OPEN in text else 1
-    penalty += 2 * (outcome.built and not about_type and outcome.operation is not None)
-    wrong_type = about_type and kind in named
+    penalty, wrong_type = _suspicion(text, result)
     for rank, other in enumerate(values):
         # `None` or `False` in place of a size often runs, by switching off the very part that failed.
-        alike = type(literal(other)) is type(value) or value is None
-        yield (
-            penalty + 1 + 0.4 * rank + (2 * alike if wrong_type and value is not None else 2 * (not alike)),
-            other,
-        )
-
-    for rank, other in enumerate(_asked_for(text, message, path[-1], values, parameters, usage)):
+        is_unpromising = value is not None and (type(literal(other)) is type(value)) == wrong_type
+        yield penalty + 1 + 0.4 * rank + 2 * is_unpromising, other
+    for rank, other in enumerate(_asked_for(text, result, path[-1], values, parameters, usage)):
         yield penalty + 0.3 * rank, other
-    if isinstance(value, str) or value is None or text in message:
-        for rank, option in enumerate(_options_in(message)):
+    if isinstance(value, str) or value is None or text in result.message:
+        for rank, option in enumerate(_options_in(result.message)):
             yield penalty + 0.5 + 0.3 * rank, repr(option)
     for rank, constant in enumerate(usage.constants[:6]):
         yield penalty + 1 + 0.3 * rank, repr(constant)
     if type(value) is int:
-        for cost, number in _numbers(value, outcome):
-            yield cost + 0.3 * outcome.built, str(number)
-        if "nnot be interpreted" not in message:
+        for cost, number in _numbers(value, result):
+            yield cost + 0.3 * result.built, str(number)
+        if not result.says("nnot be interpreted"):
             yield 5, f"({value}, {value})"
-    if text == SUBMODULE and outcome.built:
-        yield from ((2 + 0.2 * rank, other) for rank, other in enumerate(MODULES))
-    if text.startswith("torch.rand("):
-        yield from _reshaped_tensor(text, outcome)
+    if text == SUBMODULE and result.built:
+        for rank, other in enumerate(MODULES):
+            yield 2 + 0.2 * rank, other
     if isinstance(value, list | tuple) and value:
-        yield from _reshaped(list(value), outcome)
+        for cost, items in _other_lists(list(value), result):
+            yield cost, repr(items)
+
+
+def _suspicion(text: str, result: TrialResult) -> tuple[float, bool]:
+    """The cost of changing this value, and whether the error says that its type is wrong.
+
+    An error about a type points at the arguments of that type; one about sizes, at none of the others.
+    """
+    named = re.findall(_TYPE_NAMES, result.message)
+    named += re.findall(r"(\w+)\.(?:forward|__init__)\(\)", result.message)
+    is_named = _type_name(text) in named
+    about_type = isinstance(result.error, TypeError | AttributeError)
+    is_abstract = OPEN in text and isinstance(result.error, NotImplementedError)
+    if is_named or is_abstract:
+        penalty = 0
+    elif (named and about_type) or OPEN in text:
+        penalty = 3
+    else:
+        penalty = 1
+    if result.built and result.operation and not about_type:
+        penalty += 2
+    return penalty, about_type and is_named
+
+
+def _type_name(text: str) -> str:
+    if literal(text) is ...:
+        return callee_in(text) or text.removeprefix("nn.").rstrip("()")
+    return type(literal(text)).__name__
 
 
 def _asked_for(
-    text: str, message: str, name: str, values: list[str], parameters: Parameters, usage: Usage
+    text: str, result: TrialResult, name: str, values: list[str], parameters: Parameters, usage: Usage
 ) -> Iterator[str]:
     """Values of the type that the error asks for."""
-    number = text if type(literal(text)) in (int, float) else next(v for v in values if v.isdigit())
-    if OPEN in text and f"{callee_in(text)}.forward()" in message:  # it was called to make a layer
-        yield callee_in(text)
-    if re.search(r"not iterable|not subscriptable|has no len|unpack|concatenate list|'list'", message):
+    if result.says(_NO_SEQUENCE + r"|concatenate list|'list'"):
+        number = text if is_number(text) else next(filter(str.isdigit, values))
         yield from as_sequences(number, usage)
-        if "subscriptable" in message:
+        if result.says("subscriptable"):
             yield from (CONFIG, TENSORS[0])
         yield f"[{SUBMODULE}, {SUBMODULE}]"
-    if re.search(r"\btuple\b", message) and text == number:
-        yield f"({number}, {number})"
-    if re.search(r"not callable|not a Module subclass|forward\(\)|__init__\(\)|<lambda>|Module", message):
-        yield from (value for value in vocabulary.suggested(name) if value.startswith("nn."))
+    if result.says(_NO_MODULE):
+        yield from vocabulary.matching(r"nn\..*", vocabulary.suggested(name))
         classes = parameters.defined.factories(name, usage)
-        wants_class = re.search(r"class|__init__|unexpected keyword", message) or re.search(
-            r"_(block|layer|cls)_", vocabulary.words(name)
-        )
-        yield from (*classes, *MODULES[:3]) if wants_class else (*MODULES[:3], *classes)
-    if re.match(r"module 'torch[\w.]*' has no attribute", message):  # it is looked up by its name
+        is_named_like_class = re.search(r"_(block|layer|cls)_", vocabulary.words(name))
+        if is_named_like_class or result.says(r"class|__init__|unexpected keyword"):
+            yield from (*classes, *MODULES[:3])
+        else:
+            yield from (*MODULES[:3], *classes)
+    if result.says(r"^module 'torch[\w.]*' has no attribute"):  # it is looked up by its name
         yield from map(repr, vocabulary.TORCH_NAMES)
-    elif match := re.search(r"has no attribute '(\w+)'", message):
+    elif match := re.search(r"has no attribute '(\w+)'", result.message):
         if hasattr(str, match[1]):
-            yield from (value for value in values if value.startswith("'"))
+            yield from vocabulary.matching("'.*", values)
             if not hasattr(list, match[1]):
                 return
-        yield from TENSORS[:2] if hasattr(torch.Tensor, match[1]) else ()
-        yield from MODULES[1:2] if match[1] in ("weight", "bias", "parameters") else ()
+        if hasattr(torch.Tensor, match[1]):
+            yield from TENSORS[:2]
         yield from (CONFIG, *MODULES[:3], *TENSORS, *parameters.defined.factories(name, usage)[:4])
-    if re.search(r"\bTensor\b", message):
+    if result.says(r"\bTensor\b"):
         yield from TENSORS
-    if match := re.search(r"shape '\[([\d, ]+)\]' is invalid for input of size [12]$", message):
-        count = math.prod(map(int, match[1].split(",")))  # one value for each channel
-        yield from [f"[{', '.join([number] * count)}]"] if text == number and count <= 12 else []
-    if "ndarray" in message:
+    if result.says("ndarray"):
         yield f"{TENSORS[0]}.numpy()"
-    if "mapping" in message:
+    if result.says("mapping"):
         yield "{}"
 
 
 def _options_in(message: str) -> list[str]:
-    quoted = re.findall(r"""['"`]([\w.-]+)['"`]""", message)
-    listed = re.findall(r"[\w-]+", " ".join(re.findall(r"(?:one of|either|must be|only|\[|\()(.*)", message)))
-    return list(dict.fromkeys(quoted + [word for word in listed if word not in ("or", "and")]))[:8]
+    options = re.findall(r"""['"`]([\w.-]+)['"`]""", message)
+    for listing in re.findall(r"(?:one of|either|must be|only|\[|\()(.*)", message):
+        options += [word for word in re.findall(r"[\w-]+", listing) if word not in ("or", "and")]
+    return list(dict.fromkeys(options))[:8]
 
 
-def _numbers(value: int, outcome: Outcome) -> Iterator[tuple[float, int]]:
-    if re.search(rf"Dimension out of range.*got {value}\)", outcome.message):  # it is an axis, not a size
+def _numbers(value: int, result: TrialResult) -> Iterator[tuple[float, int]]:
+    if result.says(rf"Dimension out of range.*got {value}\)"):  # it is an axis, not a size
         yield from ((-1, 1), (-0.8, 2), (0, 0))
-    for mismatch in mismatches(outcome):
+    for mismatch in mismatches(result):
         for cost, got, wanted in ((0, mismatch.wanted, mismatch.got), (0.5, mismatch.got, mismatch.wanted)):
             if value == got:
                 yield 1 + cost + mismatch.cost, wanted
             elif value * wanted % got == 0:
                 yield 2 + cost + mismatch.cost, value * wanted // got
-    if isinstance(outcome.error, AssertionError) and not outcome.built:  # `(depth - 4) % 6 == 0`
-        yield from ((4 + 0.05 * number, number) for number in range(5, 33))
-    for number in numbers_in(outcome.message)[:4]:
+    if isinstance(result.error, AssertionError) and not result.built:  # `(depth - 4) % 6 == 0`
+        for number in range(5, 17):
+            yield 4 + 0.05 * number, number
+    for number in numbers_in(result.message)[:4]:
         yield 3, number
-        yield 3, math.lcm(value, number)
         if value > number and value % number:
             yield 2.5, value - value % number
-    yield from (
-        (4, value * 2),
-        (4, value // 2),
-        (5, value * 3),
-        (5, value + 1),
-        (5, value - 1),
-        (5, value * 8),
-    )
+    yield from ((4, value * 2), (4, value // 2))
+    yield from ((5, value * 3), (5, value + 1), (5, value - 1), (5, value * 8))
 
 
-def _reshaped(items: list[Any], outcome: Outcome) -> Iterator[tuple[float, str]]:
-    about_length = isinstance(outcome.error, IndexError | AssertionError | ValueError) or re.search(
-        r"-dimensional weight|to match the convolution dimensions", outcome.message
+def _other_lists(items: list[Any], result: TrialResult) -> Iterator[tuple[float, Any]]:
+    count = len(items)
+    about_length = isinstance(result.error, IndexError | AssertionError | ValueError) or result.says(
+        _WRONG_LENGTH
     )
-    for length in (len(items) + 1, len(items) - 1, 4, 5, 3, 6, 1, 8):
+    for length in (count + 1, count - 1, 4, 5, 3, 6, 1, 8):
         if 0 < length <= 12:
-            yield (
-                (1 if about_length else 4) + 0.2 * abs(length - len(items)),
-                repr((items + items[-1:] * 8)[:length]),
-            )
-    if re.search(r"has no attribute|not callable|not a Module", outcome.message):
-        yield 0.5, f"[{', '.join([SUBMODULE] * len(items))}]"
-    yield 3, repr(tuple(items))
-    yield 3, repr(items[0])
-    if all(type(item) is int for item in items):
-        nested = 0.5 if re.search(r"not iterable|not subscriptable|has no len|unpack", outcome.message) else 7
-        for inner in (2, 3, 4):
-            yield nested + 0.2 * inner, repr([[item] * inner for item in items])
-        for element in (1, 2, 3, 4, WIDTH):
-            yield 4, repr([element] * len(items))
-        yield 4, repr([items[0] * 2**index for index in range(len(items))])
-        yield 5, repr(list(range(len(items))))
-        if "permute" in outcome.message:
-            yield from ((0, "[0, 2, 3, 1]"), (0.5, "[0, 2, 1]"))
-        for cost, number in _numbers(items[0], outcome):
-            yield cost + 2, repr([number] * len(items))
-            yield cost + 2.5, repr([number, *items[1:]])
-
-
-def _reshaped_tensor(text: str, outcome: Outcome) -> Iterator[tuple[float, str]]:
-    if re.search(r"ndarray|numpy", outcome.message):
-        yield 0, f"{text}.numpy()"
-    yield 2, text.replace("(", "(2, ", 1)
-    for mismatch in mismatches(outcome):
-        yield 1 + mismatch.cost, re.sub(rf"\b{mismatch.got}\b", str(mismatch.wanted), text)
-        yield 1.5 + mismatch.cost, re.sub(rf"\b{mismatch.wanted}\b", str(mismatch.got), text)
+            yield 4 - 3 * about_length + 0.2 * abs(length - count), (items + items[-1:] * 8)[:length]
+    yield 3, tuple(items)
+    yield 3, items[0]
+    if set(map(type, items)) != {int}:
+        return
+    nesting = 7 - 6.5 * result.says(_NO_SEQUENCE)
+    for inner in (2, 3, 4):
+        yield nesting + 0.2 * inner, [[item] * inner for item in items]
+    for element in (1, 2, 3, 4, WIDTH):
+        yield 4, [element] * count
+    yield 4, [items[0] * 2**index for index in range(count)]
+    yield 5, list(range(count))
+    if result.says("permute"):
+        yield from ((0, [0, 2, 3, 1]), (0.5, [0, 2, 1]))

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 Shape = tuple[int, ...]
-Path = tuple[str, ...]
+ArgumentPath = tuple[str, ...]
 """A constructor argument, or a field inside one: `("dim",)`, `("config", "hidden_size")`."""
-Kind = Literal["normal", "unit", "binary", "ids", "cycle", "mask", "lengths"]
-Layout = Literal["tensor", "list", "tuple", "nested", "pairs", "dict", "records", "object", "literal"]
+Content = Literal["normal", "unit", "binary", "ids", "cycle", "mask", "lengths"]
+Layout = Literal["tensor", "list", "tuple", "nested", "dict", "records", "object", "literal"]
 
 OPEN = "(...)"
 """Marks a call whose arguments are the paths below its value, as in `GuessedConfig(...)`."""
@@ -24,15 +24,16 @@ _MAX_ELEMENTS = 4_000_000
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorSpec:
     shape: Shape
-    kind: Kind = "normal"
+    kind: Content = "normal"
     high: int = 2
     """Ids stay below this; lengths equal it."""
 
     def expression(self, dtype: str) -> str:
+        """`dtype` is empty for the default one."""
         sizes = ", ".join(map(str, self.shape)) or "()"
-        cast = f", dtype={dtype}" if dtype else ""
+        cast = dtype and f", dtype={dtype}"
         match self.kind:
             case "normal":
                 return f"torch.randn({sizes}{cast})"
@@ -42,92 +43,118 @@ class Tensor:
                 return f"torch.randint(2, {self.shape}, dtype={dtype or 'torch.float32'})"
             case "ids":
                 return f"torch.randint({self.high}, {self.shape})"
+            case "lengths":
+                return f"torch.full({self.shape}, {self.high})"
             case "cycle":  # every label occurs, and equally often
                 row = f"torch.arange({math.prod(self.shape)}).remainder({self.high})"
                 return row if len(self.shape) == 1 else f"{row}.view({sizes})"
-            case "lengths":
-                return f"torch.full({self.shape}, {self.high})"
             case "mask":
                 # True means "keep" in some code and "drop" in other; either way each row keeps something.
-                last = self.shape[-1] if self.shape else 1
+                last = math.prod(self.shape[-1:])
                 row = f"torch.arange({last}).lt({(last + 1) // 2})"
                 return row if len(self.shape) < 2 else f"{row}.expand({sizes})"
 
+    def spec(self, dtype: str) -> str:
+        """As the whole of an `--input`, where a shape will do for normal values."""
+        if self.kind == "normal" and len(self.shape) > 1:
+            return "x".join(map(str, self.shape))
+        return self.expression(dtype)
+
 
 @dataclass(frozen=True)
-class Argument:
+class InputSpec:
     """One argument of `forward`: a tensor, a container of tensors, or literal text."""
 
     name: str
-    tensors: tuple[Tensor, ...] = ()
+    tensors: tuple[TensorSpec, ...] = ()
     layout: Layout = "tensor"
     keys: tuple[str, ...] = ()
     literal: str = ""
     named: bool = False
 
     def spec(self, dtype: str) -> str:
+        if self.named:
+            return f"{self.name}={self._value(dtype)}"
+        return self._value(dtype)
+
+    def _value(self, dtype: str) -> str:
         items = [tensor.expression(dtype) for tensor in self.tensors]
         match self.layout:
             case "literal":
-                text = self.literal
-            case "list":
-                text = f"[{', '.join(items)}]"
-            case "tuple":
-                text = f"({', '.join(items)}{',' * (len(items) == 1)})"
-            case "nested":  # an input with a recurrent state
-                text = f"({items[0]}, ({', '.join(items[1:])}))"
-            case "pairs":  # a recurrent state for each layer
-                text = f"[{', '.join(f'({item}, {item})' for item in items)}]"
-            case "dict" | "records":
-                text = "{" + ", ".join(f"{k!r}: {v}" for k, v in zip(self.keys, items, strict=True)) + "}"
-                text = text if self.layout == "dict" else f"[{text} for _ in range({BATCH})]"
-            case "object":
-                fields = ", ".join(f"{key}={item}" for key, item in zip(self.keys, items, strict=True))
-                text = f"GuessedConfig({fields})"
+                return self.literal
             case "tensor":
-                (tensor,) = self.tensors
-                is_shape = tensor.kind == "normal" and len(tensor.shape) > 1
-                text = "x".join(map(str, tensor.shape)) if is_shape else items[0]
-        return f"{self.name}={text}" if self.named else text
+                return self.tensors[0].spec(dtype)
+            case "list":
+                return f"[{', '.join(items)}]"
+            case "tuple":
+                if len(items) == 1:
+                    return f"({items[0]},)"
+                return f"({', '.join(items)})"
+            case "nested":  # an input with a recurrent state
+                return f"({items[0]}, ({', '.join(items[1:])}))"
+            case "dict":
+                return "{" + ", ".join(map("{!r}: {}".format, self.keys, items)) + "}"
+            case "records":
+                return f"[{replace(self, layout='dict')._value(dtype)} for _ in range({BATCH})]"
+            case "object":
+                return f"GuessedConfig({', '.join(map('{}={}'.format, self.keys, items))})"
+
+    def holding(self, layout: Layout, *tensors: TensorSpec) -> "InputSpec":
+        return replace(self, layout=layout, tensors=tensors)
 
 
 @dataclass(frozen=True)
 class Candidate:
-    init: Mapping[Path, str]
-    inputs: tuple[Argument, ...] | None = None
+    init: Mapping[ArgumentPath, str]
+    inputs: tuple[InputSpec, ...] | None = None
     """None until a model has been built to read them from."""
 
     @property
-    def tensors(self) -> list[Tensor]:
-        return [tensor for argument in self.inputs or () for tensor in argument.tensors]
+    def tensors(self) -> list[TensorSpec]:
+        tensors: list[TensorSpec] = []
+        for argument in self.inputs or ():
+            tensors += argument.tensors
+        return tensors
 
     @property
     def origins(self) -> list[int]:
-        """For each tensor that the inputs evaluate to, its position in `tensors`. Some layouts repeat one."""
+        """For each tensor that the inputs evaluate to, its position in `tensors`. Records repeat theirs."""
         origins: list[int] = []
+        start = 0
         for argument in self.inputs or ():
-            own = [len(set(origins)) + offset for offset in range(len(argument.tensors))]
-            origins += {"records": own * BATCH, "pairs": sorted(own * 2)}.get(argument.layout, own)
+            own = list(range(start, start + len(argument.tensors)))
+            start += len(own)
+            if argument.layout == "records":
+                own *= BATCH
+            origins += own
         return origins
 
     @property
     def is_sensible(self) -> bool:
-        return all(
-            min(t.shape, default=1) > 0 and math.prod(t.shape) <= _MAX_ELEMENTS and t.high > 0
-            for t in self.tensors
-        )
+        for tensor in self.tensors:
+            if min(tensor.high, *tensor.shape, 1) <= 0 or math.prod(tensor.shape) > _MAX_ELEMENTS:
+                return False
+        return True
+
+    def positions(self, condition: Callable[[TensorSpec], bool]) -> tuple[int, ...]:
+        """In `tensors`, of those that meet the condition."""
+        return tuple(index for index, tensor in enumerate(self.tensors) if condition(tensor))
+
+    def paths_of(self, *values: str) -> list[ArgumentPath]:
+        """Of the constructor arguments whose text holds one of these."""
+        return [path for path, text in self.init.items() if any(map(text.__contains__, values))]
 
     def within_bounds(self) -> "Candidate":
         """Halves the sides of all feature maps together, where one of them has grown too large."""
-        maps = {index: t.shape for index, t in enumerate(self.tensors) if len(t.shape) == 4}
-        too_large = any(math.prod(shape) > _MAX_ELEMENTS for shape in maps.values())
-        if not too_large or len(maps) < 2 or any(side % 2 for s in maps.values() for side in s[2:]):
+        maps = self.positions(lambda tensor: len(tensor.shape) == 4)
+        shapes = [self.tensors[index].shape for index in maps]
+        if len(maps) < 2 or max(map(math.prod, shapes)) <= _MAX_ELEMENTS:
             return self
-        return self.with_tensors(
-            maps, lambda t: replace(t, shape=(*t.shape[:2], t.shape[2] // 2, t.shape[3] // 2))
-        ).within_bounds()
+        if any(height % 2 or width % 2 for _, _, height, width in shapes):
+            return self
+        return self.with_tensors(maps, _halved).within_bounds()
 
-    def init_text(self, parent: Path = ()) -> str:
+    def init_text(self, parent: ArgumentPath = ()) -> str:
         parts = []
         for path, value in self.init.items():
             if path[:-1] != parent:
@@ -135,37 +162,54 @@ class Candidate:
             if OPEN in value:
                 value = value.replace(OPEN, f"({self.init_text(path)})")
             name = path[-1]
-            if name.startswith("*"):  # an argument that can only be given by position
-                parts.append(f"*{value}" if name == "*" else value)
+            if name == "*":
+                parts.append(f"*{value}")
+            elif name.startswith("*"):  # an argument that can only be given by position
+                parts.append(value)
             elif name.isidentifier() and not keyword.iskeyword(name):
                 parts.append(f"{name}={value}")
             else:
                 parts.append(f"**{{{name!r}: {value}}}")
         return ", ".join(parts)
 
-    def with_init(self, changes: Mapping[Path, str]) -> "Candidate":
+    def with_init(self, changes: Mapping[ArgumentPath, str]) -> "Candidate":
         """Sets values, and forgets the fields of those that they replace."""
-        kept = {
-            path: value
-            for path, value in self.init.items()
-            if not any(path[:depth] in changes for depth in range(1, len(path)))
-        }
+        kept = {}
+        for path, value in self.init.items():
+            if not any(path[:depth] in changes for depth in range(1, len(path))):
+                kept[path] = value
         return replace(self, init=kept | dict(changes))
 
-    def with_argument(self, index: int, argument: Argument) -> "Candidate":
+    def with_argument(self, index: int, argument: InputSpec) -> "Candidate":
         inputs = self.inputs or ()
         return replace(self, inputs=(*inputs[:index], argument, *inputs[index + 1 :]))
 
-    def with_tensors(self, chosen: Collection[int], change: Callable[[Tensor], Tensor]) -> "Candidate":
+    def with_tensors(
+        self, chosen: Collection[int], change: Callable[[TensorSpec], TensorSpec]
+    ) -> "Candidate":
         """Changes the tensors at these positions of `tensors`."""
-        changed = iter([change(t) if index in chosen else t for index, t in enumerate(self.tensors)])
-        inputs = [replace(a, tensors=tuple(next(changed) for _ in a.tensors)) for a in self.inputs or ()]
+        tensors = self.tensors
+        for index, tensor in enumerate(tensors):
+            if index in chosen:
+                tensors[index] = change(tensor)
+        inputs = []
+        for argument in self.inputs or ():
+            count = len(argument.tensors)
+            inputs.append(replace(argument, tensors=tuple(tensors[:count])))
+            del tensors[:count]
         return Candidate(self.init, tuple(inputs))
+
+
+def _halved(feature_map: TensorSpec) -> TensorSpec:
+    batch, channels, height, width = feature_map.shape
+    return replace(feature_map, shape=(batch, channels, height // 2, width // 2))
 
 
 def callee_in(value: str) -> str:
     """The name before OPEN, also inside a list."""
-    return value.partition(OPEN)[0].lstrip("[(") if OPEN in value else ""
+    if OPEN not in value:
+        return ""
+    return value.partition(OPEN)[0].lstrip("[(")
 
 
 Move = tuple[float, Callable[[], Candidate]]

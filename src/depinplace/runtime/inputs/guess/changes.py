@@ -1,23 +1,24 @@
 """A change to input tensors, and the situation in which one is chosen."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from depinplace.runtime.inputs.guess.candidate import Kind, Shape, Tensor
+from depinplace.runtime.inputs.guess.candidate import LENGTH, Content, Shape, TensorSpec
 from depinplace.runtime.inputs.guess.mismatch import Mismatch
 from depinplace.runtime.inputs.guess.survey import Survey
-from depinplace.runtime.inputs.guess.trial import Outcome
+from depinplace.runtime.inputs.guess.trial import TrialResult
 
-Change = Callable[[Tensor], Tensor]
+Change = Callable[[TensorSpec], TensorSpec]
 Changes = Iterator[tuple[float, Change]]
+"""Each with its cost, as for a move."""
 
 
 @dataclass(frozen=True)
 class Situation:
-    tensors: list[Tensor]
+    tensors: list[TensorSpec]
     chosen: tuple[int, ...]
     """The tensors that change together."""
-    outcome: Outcome
+    result: TrialResult
     survey: Survey
     mismatches: list[Mismatch]
 
@@ -25,9 +26,14 @@ class Situation:
     def shape(self) -> Shape:
         return self.tensors[self.chosen[0]].shape
 
+    @property
+    def has_first(self) -> bool:
+        """The first input is more often right than the others, so changing it costs more."""
+        return 0 in self.chosen
+
 
 def reshaped(change: Callable[[Shape], Shape]) -> Change:
-    return lambda tensor: Tensor(change(tensor.shape), tensor.kind, tensor.high)
+    return lambda tensor: TensorSpec(change(tensor.shape), tensor.kind, tensor.high)
 
 
 def to_shape(shape: Shape) -> Change:
@@ -35,7 +41,13 @@ def to_shape(shape: Shape) -> Change:
 
 
 def to_size(axis: int, size: int) -> Change:
-    return reshaped(lambda s: tuple(size if i in (axis, axis + len(s)) else old for i, old in enumerate(s)))
+    def change(shape: Shape) -> Shape:
+        sizes = list(shape)
+        if -len(shape) <= axis < len(shape):
+            sizes[axis] = size
+        return tuple(sizes)
+
+    return reshaped(change)
 
 
 def scaled(old: int, new: int) -> Change:
@@ -44,10 +56,23 @@ def scaled(old: int, new: int) -> Change:
 
 
 def substituted(old: int, new: int, start: int = 1) -> Change:
-    return reshaped(
-        lambda shape: shape[:start] + tuple(new if size == old else size for size in shape[start:])
-    )
+    def change(shape: Shape) -> Shape:
+        sizes = list(shape)
+        for axis in range(start, len(shape)):
+            if sizes[axis] == old:
+                sizes[axis] = new
+        return tuple(sizes)
+
+    return reshaped(change)
 
 
-def to_kind(kind: Kind, high: int = 2, shape: Shape | None = None) -> Change:
-    return lambda tensor: Tensor(tensor.shape if shape is None else shape, kind, high)
+def with_time_axis(tensor: TensorSpec) -> TensorSpec:
+    return replace(tensor, shape=(*tensor.shape[:1], LENGTH, *tensor.shape[1:]))
+
+
+def to_kind(kind: Content, high: int = 2) -> Change:
+    return lambda tensor: TensorSpec(tensor.shape, kind, high)
+
+
+def to_tensor(shape: Shape, kind: Content, high: int = 2) -> Change:
+    return lambda _: TensorSpec(shape, kind, high)

@@ -3,8 +3,9 @@
 import enum
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from types import GenericAlias
 from typing import Any
 
 from torch import nn
@@ -17,8 +18,13 @@ from depinplace.runtime.inputs.specs import scope
 from depinplace.runtime.inputs.stand_ins import GuessedConfig
 
 
+def is_module_class(value: Any) -> bool:
+    # Python 3.10 takes `list[int]` for a class, but `issubclass` refuses it.
+    return type(value) is not GenericAlias and inspect.isclass(value) and issubclass(value, nn.Module)
+
+
 def is_config_class(value: Any) -> bool:
-    if not inspect.isclass(value) or issubclass(value, nn.Module) or value is GuessedConfig:
+    if not inspect.isclass(value) or is_module_class(value) or value is GuessedConfig:
         return False
     return value.__name__.endswith(("Config", "Cfg", "Args"))
 
@@ -31,9 +37,9 @@ class Definitions:
     def resolve(self, source: str) -> Any:
         """What a dotted name stands for. Never calls anything."""
         with suppress(Exception):
+            if re.fullmatch(r"super\(.*\)\.__init__", source):
+                return self.entry.__mro__[1]
             first, *rest = source.split(".")
-            if first.startswith("super("):
-                return self.entry.__mro__[1] if rest == ["__init__"] else None
             value = self.entry if first == "self" else self.scope[first]
             for name in rest:
                 value = getattr(value, name)
@@ -41,62 +47,85 @@ class Definitions:
         return None
 
     def instances(self, kind: Any) -> list[str]:
-        if not inspect.isclass(kind) or kind.__module__ in ("builtins", "typing") or kind is self.entry:
+        if not inspect.isclass(kind) or kind is self.entry or type(kind) is GenericAlias:
+            return []
+        if kind.__module__ in ("builtins", "typing") or kind.__module__.startswith("torch."):
             return []
         source = kind.__name__
-        if self.scope.get(source) is not kind:
+        if not self._is_in_scope(kind):
             source = f"import_module({kind.__module__!r}).{kind.__qualname__}"
-        if "<locals>" in source or kind.__module__.startswith("torch."):
+        if "<locals>" in source:
             return []
         if issubclass(kind, enum.Enum):
             return [f"{source}.{member.name}" for member in kind]
         if issubclass(kind, nn.Module):
-            heirs: list[type] = kind.__subclasses__()
-            names = [h.__name__ for h in heirs if self.scope.get(h.__name__) is h and h is not self.entry]
-            return [source + OPEN, SUBMODULE, source, *(name + OPEN for name in names[:3])]
-        return [CONFIG] if kind.__name__ in ("Namespace", "DictConfig") else [source + OPEN, CONFIG]
+            heirs = [heir.__name__ + OPEN for heir in kind.__subclasses__() if self._is_other_in_scope(heir)]
+            return [source + OPEN, SUBMODULE, source, *heirs[:3]]
+        if kind.__name__ in ("Namespace", "DictConfig"):
+            return [CONFIG]
+        return [source + OPEN, CONFIG]
+
+    def _is_in_scope(self, thing: Any) -> bool:
+        return self.scope.get(thing.__name__) is thing
+
+    def _is_other_in_scope(self, thing: Any) -> bool:
+        return thing is not self.entry and self._is_in_scope(thing)
 
     def config_classes(self) -> list[str]:
-        classes = [value for value in self.scope.values() if is_config_class(value)]
-        return [
-            f"{c.__name__}{OPEN}" for c in self._by_likeness(classes, getattr(self.entry, "__name__", ""))[:3]
-        ]
+        classes = filter(is_config_class, self.scope.values())
+        return [name + OPEN for name in self._by_likeness(classes, getattr(self.entry, "__name__", ""))[:3]]
 
-    def _by_likeness(self, things: list[Any], name: str) -> list[Any]:
+    def _by_likeness(self, things: Iterable[Any], name: str) -> list[str]:
+        """Their names, first those that share most words with `name`."""
         wanted = set(vocabulary.words(name).split("_"))
-        named = [thing for thing in things if self.scope.get(thing.__name__) is thing]
-        return sorted(named, key=lambda t: -len(wanted & set(vocabulary.words(t.__name__).split("_"))))
+        names = [thing.__name__ for thing in things if self._is_other_in_scope(thing)]
+        return sorted(names, key=lambda other: -len(wanted.intersection(vocabulary.words(other).split("_"))))
 
     def factories(self, name: str, usage: Usage) -> list[str]:
         """The file's own classes and functions that might be meant, around some of torch's."""
-        own = [
-            value
-            for value in self.scope.values()
-            if (inspect.isfunction(value) or (inspect.isclass(value) and issubclass(value, nn.Module)))
-            and value is not self.entry
-            and value.__module__ == self.scope.get("__name__")
-            and all(hasattr(value, attribute) for attribute in usage.attributes)
-        ]
-        names = [thing.__name__ for thing in self._by_likeness(own, name)]
-        stem = "block|basic|bottle|unit" if "block" in name.lower() else re.escape(name.split("_")[0])
-        alike = [n for n in names if usage.attributes or re.search(stem, n, re.IGNORECASE)]
-        standard = FACTORIES[1:] if "conv" in name.lower() else FACTORIES
-        return list(dict.fromkeys([*alike[:4], *standard, *(n for n in names[:12] if not n.islower())]))
+        own = []
+        for value in self.scope.values():
+            if not (inspect.isfunction(value) or is_module_class(value)):
+                continue
+            has_attributes = all(hasattr(value, attribute) for attribute in usage.attributes)
+            if has_attributes and value.__module__ == self.scope.get("__name__"):
+                own.append(value)
+        names = self._by_likeness(own, name)
+        stem = re.escape(name.split("_")[0])
+        if "block" in name.lower():
+            stem = "block|basic|bottle|unit"
+        alike = names
+        if not usage.attributes:
+            alike = vocabulary.matching(f"(?i).*({stem}).*", names)
+        standard = FACTORIES
+        if "conv" in name.lower():
+            standard = FACTORIES[1:]
+        classes = vocabulary.matching(".*[A-Z].*", names[:12])
+        return list(dict.fromkeys([*alike[:4], *standard, *classes]))
 
     def keys(self, table: str) -> list[str]:
         if table.startswith("dir("):
             owner = self.resolve(table[4:-1])
             return [repr(name) for name in vocabulary.TORCH_NAMES if hasattr(owner, name)]
         value = self.resolve(table.removesuffix(".keys()"))
-        if value is None or isinstance(value, str | enum.Enum):  # `in (BINARY, MULTICLASS)`, `== Mode.FAST`
-            named = {
-                name: self.resolve(name)
-                for name in re.findall(r"[\w.]+", table)
-                if not name.startswith("self.")
-            }
-            members = [name for name, item in named.items() if isinstance(item, enum.Enum)]
-            return members or [repr(item) for item in named.values() if isinstance(item, str)]
+        if value is None or isinstance(value, str | enum.Enum):
+            return self._constants_in(table)
         if not isinstance(value, Mapping | list | tuple | set):
             return []
         keys = [repr(key) for key in value if isinstance(key, str | int)]
-        return sorted(keys) if isinstance(value, set) else keys
+        if isinstance(value, set):  # whose order differs from process to process
+            keys.sort()
+        return keys
+
+    def _constants_in(self, source: str) -> list[str]:
+        """As in `in (BINARY, MULTICLASS)` or `== Mode.FAST`."""
+        members, strings = [], []
+        for name in dict.fromkeys(re.findall(r"[\w.]+", source)):
+            if name.startswith("self."):
+                continue
+            value = self.resolve(name)
+            if isinstance(value, enum.Enum):
+                members.append(name)
+            elif isinstance(value, str):
+                strings.append(repr(value))
+        return members or strings

@@ -5,7 +5,6 @@ import io
 import logging
 import os
 import random
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
@@ -13,7 +12,9 @@ from typing import Any
 
 import torch
 
+from depinplace.runtime.autograd.eager import compilation_off
 from depinplace.runtime.inputs.guess.vocabulary import ANY_TEXT
+from depinplace.runtime.python.patches import wrapped
 
 
 class _Discard(io.TextIOBase):
@@ -29,15 +30,13 @@ def isolated() -> Iterator[None]:
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.CRITICAL)  # a handler keeps the stream that it was made with
         stack.enter_context(torch.random.fork_rng(devices=[]))
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
         stack.enter_context(redirect_stdout(_Discard()))
         stack.enter_context(redirect_stderr(_Discard()))
-        stack.enter_context(_refusing_made_up_paths(builtins, "open"))
-        stack.enter_context(_refusing_made_up_paths(os, "mkdir"))
-        if "torch._dynamo" in sys.modules:  # only then can anything be compiled, and importing it is slow
-            stack.enter_context(sys.modules["torch._dynamo"].config.patch(disable=True))
-            if hasattr(torch.compiler, "set_stance"):
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(wrapped(builtins, "open", _refuse_made_up_path))
+        stack.enter_context(wrapped(os, "mkdir", _refuse_made_up_path))
+        stack.enter_context(compilation_off())
         random.seed(0)
         yield
 
@@ -48,18 +47,8 @@ def _is_made_up(path: str) -> bool:
     return not os.path.isabs(inside) and ANY_TEXT.strip("'") in inside and not os.path.exists(path)
 
 
-@contextmanager
-def _refusing_made_up_paths(owner: Any, name: str) -> Iterator[None]:
+def _refuse_made_up_path(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """`open(2)` would close stderr, and a guessed `log_dir` would appear in the user's directory."""
-    original: Callable[..., Any] = getattr(owner, name)
-
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        if args and (isinstance(args[0], int) or _is_made_up(str(args[0]))):
-            raise PermissionError(f"{args[0]!r} is a guess, not a real path")
-        return original(*args, **kwargs)
-
-    setattr(owner, name, guarded)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
+    if args and (isinstance(args[0], int) or _is_made_up(str(args[0]))):
+        raise PermissionError(f"{args[0]!r} is a guess, not a real path")
+    return original(*args, **kwargs)

@@ -2,12 +2,17 @@
 
 import math
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import permutations
+from itertools import permutations, product
 
-from depinplace.runtime.inputs.guess.candidate import BATCH
-from depinplace.runtime.inputs.guess.trial import Outcome
-from depinplace.runtime.inputs.guess.watcher import Operation
+from depinplace.runtime.inputs.guess.candidate import BATCH, Shape
+from depinplace.runtime.inputs.guess.trial import TrialResult
+from depinplace.runtime.inputs.guess.watcher import FailedOperation
+
+_NOT_SIZES = r"\.(cpp|h|py)\"?:\d+|(dimension|dim|index|number|argument|position|mat|#) ?-?\d+|\d+[dD]\b"
+_WANTED_FIRST = r"to have (\d+) channels, but got (\d+)|Expected (\d+),? (?:but )?got (\d+)"
+_EITHER_WAY = r"tensor a \((\d+)\).*tensor b \((\d+)\)|size (\d+) but got size (\d+)|(\d+) != (\d+)"
 
 
 @dataclass(frozen=True)
@@ -18,15 +23,17 @@ class Mismatch:
     """Zero where a layer said which is which."""
 
 
-def layer_demand(operation: Operation | None) -> tuple[int, int, int | None] | None:
+def layer_demand(operation: FailedOperation | None) -> tuple[int, int, int | None] | None:
     """The axis, the size on it and the rank, if fixed, that the failing layer wants of its input."""
     if operation is None or len(operation.operands) < 2:
         return None
     name, weight = operation.name, operation.operands[1].shape
     if not weight or operation.operands[1].sources:
         return None
+    if name.startswith("conv_transpose") and len(weight) > 2:
+        return 1, weight[0], len(weight)
     if name.startswith("conv") and len(weight) > 2:
-        return 1, weight[0 if "transpose" in name else 1], len(weight)
+        return 1, weight[1], len(weight)
     if name in ("batch_norm", "group_norm", "instance_norm", "prelu"):
         return 1, weight[0], None
     if name in ("linear", "layer_norm", "rms_norm"):
@@ -37,64 +44,82 @@ def layer_demand(operation: Operation | None) -> tuple[int, int, int | None] | N
 
 
 def numbers_in(message: str) -> list[int]:
-    message = re.sub(
-        r"\.(cpp|h|py)\"?:\d+|(dimension|dim|index|number|argument|position|mat|#) ?-?\d+|\d+[dD]\b",
-        "",
-        message,
-    )
-    return list(
-        dict.fromkeys(n for n in map(int, re.findall(r"(?<![\d.])\d{1,9}(?![\d.]\d)", message)) if n > 0)
-    )
+    numbers = map(int, re.findall(r"(?<![\d.])\d{1,9}(?![\d.]\d)", re.sub(_NOT_SIZES, "", message)))
+    return list(dict.fromkeys(filter(None, numbers)))
 
 
-def mismatches(outcome: Outcome) -> list[Mismatch]:
-    message, operation = outcome.message, outcome.operation
-    sides = [pair for left, right in outcome.compared for pair in zip(left[::-1], right[::-1], strict=False)]
-    found = [mismatch for a, b in sides for mismatch in (Mismatch(a, b), Mismatch(b, a, 0.3))]
-    if match := re.search(
-        r"to have (\d+) channels, but got (\d+)|Expected (\d+),? (?:but )?got (\d+)", message
-    ):
-        wanted, got = (int(group) for group in match.groups() if group)
-        found.append(Mismatch(got, wanted))
-    elif match := re.search(r"got:? (\d+),? (?:but )?expected:? (\d+)", message):
-        found.append(Mismatch(int(match[1]), int(match[2])))
-    elif match := re.search(r"sum exactly to (\d+).*split_sizes=\[([\d, ]+)\]", message):
-        found.append(Mismatch(int(match[1]), sum(map(int, match[2].split(",")))))
-    elif match := re.search(r"shape '\[(.+)\]' is invalid for input of size (\d+)", message):
-        sizes, total = [int(size) for size in match[1].split(", ")], int(match[2])
-        known = abs(math.prod(sizes))
-        if -1 not in sizes:
-            found += [Mismatch(total, known), Mismatch(known, total, 0.5)]
-            # `h // window, window` only multiplies back to `h` if the window divides it.
-            shape = operation.operands[0].shape if operation else ()
-            found += [Mismatch(a, math.lcm(a, b), 0.8) for a in shape[1:] for b in sizes[:1:-1] if 1 < b < 64]
-        elif operation and operation.operands[0].shape:
-            shape = operation.operands[0].shape
-            if sizes[0] == -1 and shape[0]:
-                found.append(Mismatch(total // shape[0], known))
-            found += [Mismatch(size, math.lcm(size, known), 1) for size in shape[1:]]
-            found += [Mismatch(size, other, 1) for size in shape[1:] for other in sizes if other != BATCH]
-    elif match := re.search(r"axis of length (\d+) in chunks of (\d+)", message):  # einops
-        found.append(Mismatch(int(match[1]), math.lcm(int(match[1]), int(match[2]))))
-    elif (
-        (demand := layer_demand(operation))
-        and operation
-        and len(operation.operands[0].shape) > demand[0] > -2
-    ):
-        found += [Mismatch(size, demand[1]) for size in operation.operands[0].shape[demand[0] :][:1]]
-    elif match := re.search(
-        r"tensor a \((\d+)\).*tensor b \((\d+)\)|size (\d+) but got size (\d+)|(\d+) != (\d+)", message
-    ):
-        first, second = (int(group) for group in match.groups() if group)
-        found += [Mismatch(first, second, 0.5), Mismatch(second, first, 0.5)]
-    if not any(m.got != m.wanted for m in found):
-        if operation and len(operation.operands) > 1:
-            left, right = (operand.shape for operand in operation.operands[:2])
-            pairs = [*zip(left[-1:], right[-2:], strict=False), *zip(left[::-1], right[::-1], strict=False)]
-            found += [Mismatch(*pair, 1.5) for a, b in pairs for pair in ((a, b), (b, a))]
-        found += [Mismatch(a, b, 1.5) for a, b in permutations(numbers_in(message)[:5], 2)]
+def mismatches(result: TrialResult) -> list[Mismatch]:
+    found = []
+    for left, right in result.compared:
+        for first, second in zip(left[::-1], right[::-1], strict=False):
+            found += [Mismatch(first, second), Mismatch(second, first, 0.3)]
+    found += _stated(result)
+    if all(mismatch.got == mismatch.wanted for mismatch in found):
+        found += _possible(result)
     unique: dict[tuple[int, int], Mismatch] = {}
     for mismatch in found:
         if mismatch.got != mismatch.wanted and min(mismatch.got, mismatch.wanted) > 0:
             unique.setdefault((mismatch.got, mismatch.wanted), mismatch)
     return list(unique.values())
+
+
+def _stated(result: TrialResult) -> Iterable[Mismatch]:
+    message = result.message
+    arrived: Shape = ()
+    if result.operands:
+        arrived = result.operands[0].shape
+    if match := re.search(_WANTED_FIRST, message):
+        wanted, got = _numbers(match)
+        return [Mismatch(got, wanted)]
+    if match := re.search(r"got:? (\d+),? (?:but )?expected:? (\d+)", message):
+        return [Mismatch(*_numbers(match))]
+    if match := re.search(r"sum exactly to (\d+).*split_sizes=\[([\d, ]+)\]", message):
+        return [Mismatch(int(match[1]), sum(map(int, match[2].split(","))))]
+    if match := re.search(r"shape '\[(.+)\]' is invalid for input of size (\d+)", message):
+        return _of_reshape(arrived, list(map(int, match[1].split(", "))), int(match[2]))
+    if match := re.search(r"axis of length (\d+) in chunks of (\d+)", message):  # einops
+        length, chunk = _numbers(match)
+        return [Mismatch(length, math.lcm(length, chunk))]
+    if (demand := layer_demand(result.operation)) and len(arrived) > max(demand[0], 0):
+        axis, size, _ = demand
+        return [Mismatch(arrived[axis], size)]
+    if match := re.search(_EITHER_WAY, message):
+        first, second = _numbers(match)
+        return [Mismatch(first, second, 0.5), Mismatch(second, first, 0.5)]
+    return []
+
+
+def _numbers(match: re.Match[str]) -> list[int]:
+    return list(map(int, filter(None, match.groups())))
+
+
+def _of_reshape(shape: Shape, sizes: list[int], total: int) -> Iterator[Mismatch]:
+    known = abs(math.prod(sizes))
+    if -1 not in sizes:
+        yield Mismatch(total, known)
+        yield Mismatch(known, total, 0.5)
+        # `h // window, window` only multiplies back to `h` if the window divides it.
+        for size, window in product(shape[1:], sizes[:1:-1]):
+            if 1 < window < 64:
+                yield Mismatch(size, math.lcm(size, window), 0.8)
+    elif shape:
+        if sizes[0] == -1 and shape[0]:
+            yield Mismatch(total // shape[0], known)
+        for size in shape[1:]:
+            yield Mismatch(size, math.lcm(size, known), 1)
+        for size, other in product(shape[1:], sizes):
+            if other != BATCH:
+                yield Mismatch(size, other, 1)
+
+
+def _possible(result: TrialResult) -> Iterator[Mismatch]:
+    """Where the error names no pair: the sizes that two operands may need to share, and any two numbers in it."""
+    if len(result.operands) > 1:
+        left, right = result.operands[0].shape, result.operands[1].shape
+        multiplied = zip(left[-1:], right[-2:], strict=False)
+        broadcast = zip(left[::-1], right[::-1], strict=False)
+        for first, second in (*multiplied, *broadcast):
+            yield Mismatch(first, second, 1.5)
+            yield Mismatch(second, first, 1.5)
+    for first, second in permutations(numbers_in(result.message)[:5], 2):
+        yield Mismatch(first, second, 1.5)

@@ -1,9 +1,10 @@
-"""The constructor's parameters, and the values worth trying for each."""
+"""The constructor's parameters, and the values worth trying for each. Values are source text."""
 
 import ast
+import enum
 import inspect
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from inspect import Parameter
 from types import CodeType
@@ -18,8 +19,8 @@ from depinplace.runtime.inputs.guess.candidate import (
     OPEN,
     SUBMODULE,
     WIDTH,
+    ArgumentPath,
     Candidate,
-    Path,
     callee_in,
 )
 from depinplace.runtime.inputs.guess.definitions import Definitions, is_config_class
@@ -27,21 +28,21 @@ from depinplace.runtime.inputs.guess.reading import functions_of, usage_of
 from depinplace.runtime.inputs.guess.signatures import required, signature_of
 from depinplace.runtime.inputs.guess.survey import shape_of
 from depinplace.runtime.inputs.guess.usage import Usage
-from depinplace.runtime.inputs.guess.vocabulary import ANY_TEXT, FLAGS, FRACTIONS, MODULES, TENSORS, WIDTHS, W
+from depinplace.runtime.inputs.guess.vocabulary import (
+    ANY_TEXT,
+    FLAGS,
+    FRACTIONS,
+    MODULES,
+    TENSORS,
+    WIDTHS,
+    W,
+    matching,
+)
 from depinplace.runtime.inputs.stand_ins import GuessedConfig
 
-_ANYTHING = (
-    *WIDTHS[:5],
-    "None",
-    "0.5",
-    *FLAGS,
-    f"[{W}, {W}]",
-    SUBMODULE,
-    "nn.Identity",
-    ANY_TEXT,
-    "0",
-)
+_ANYTHING = (*WIDTHS[:5], "None", "0.5", *FLAGS, f"[{W}, {W}]", SUBMODULE, "nn.Identity", ANY_TEXT, "0")
 _OF_TENSORS = {"shape", "size", "unsqueeze", "view", "reshape", "clone", "detach", "t", "float", "dim"}
+_LAYER_CLASS, _LAYER = r"nn\.\w+", r".*\(\)"
 # A library's configuration class defaults to its full-size model.
 _SHRUNK = re.compile(
     r"hidden_size|intermediate_size|layers?$|heads?$|^(d_model|n_embd|d_ff|d_kv|head_dim)$|ffn_dim"
@@ -53,12 +54,18 @@ def literal(text: str) -> Any:
     """The value of a literal; Ellipsis for anything else."""
     try:
         return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError):
         return ...
 
 
+def is_number(text: str) -> bool:
+    return type(literal(text)) in (int, float)
+
+
 def as_sequences(element: str, usage: Usage) -> list[str]:
-    lengths = [len(usage.unpacked)] if usage.unpacked else [max(usage.min_length, 2), 3, 4, 5, 1]
+    lengths = [max(usage.min_length, 2), 3, 4, 5, 1]
+    if usage.unpacked:
+        lengths = [len(usage.unpacked)]
     return [f"[{', '.join([element] * length)}]" for length in lengths if length >= usage.min_length]
 
 
@@ -66,202 +73,244 @@ class Parameters:
     def __init__(self, entry: Any, namespace: Mapping[str, Any]) -> None:
         self.entry = entry
         self.defined = Definitions(entry, namespace)
-        self.functions = functions_of(type(entry) if isinstance(entry, nn.Module) else entry)
+        self.functions = functions_of(entry)
 
-    def owner(self, candidate: Candidate, parent: Path) -> Any:
+    def owner(self, candidate: Candidate, parent: ArgumentPath) -> Any:
         """The class or function that takes the arguments below `parent`."""
-        return eval(callee_in(candidate.init[parent]), self.defined.scope) if parent else self.entry
+        if not parent:
+            return self.entry
+        return eval(callee_in(candidate.init[parent]), self.defined.scope)
 
     def first(self) -> Candidate:
-        candidate = self._fill(Candidate({}), ())
-        # Random weights serve as well, and need no download.
-        pretrained = signature_of(self.entry).get("pretrained")
-        if pretrained and pretrained.default:
-            return candidate.with_init(
-                {("pretrained",): "None" if isinstance(pretrained.default, str) else "False"}
-            )
+        return self.without_downloads(self._fill(Candidate({}), ()))
+
+    def without_downloads(self, candidate: Candidate) -> Candidate:
+        """Random weights serve as well."""
+        for name, parameter in signature_of(self.entry).items():
+            if name not in vocabulary.DOWNLOADS:
+                continue
+            value = parameter.default
+            if (name,) in candidate.init:
+                value = literal(candidate.init[(name,)])
+            if value is True:
+                candidate = candidate.with_init({(name,): "False"})
+            elif isinstance(value, str | enum.Enum):
+                candidate = candidate.with_init({(name,): "None"})
         return candidate
 
-    def assign(self, candidate: Candidate, path: Path, value: str) -> Candidate:
+    def assign(self, candidate: Candidate, path: ArgumentPath, value: str) -> Candidate:
         candidate = candidate.with_init({path: value})
-        return self._fill(candidate, path) if OPEN in value else candidate
+        if OPEN in value:
+            return self._fill(candidate, path)
+        return candidate
 
-    def _fill(self, candidate: Candidate, parent: Path) -> Candidate:
+    def _fill(self, candidate: Candidate, parent: ArgumentPath) -> Candidate:
         owner = self.owner(candidate, parent)
         names = required(owner)
         if parent and is_config_class(owner):
-            parameters = signature_of(owner).values()
-            names += [p.name for p in parameters if type(p.default) is int and _SHRUNK.search(p.name)]
+            for name, parameter in signature_of(owner).items():
+                if type(parameter.default) is int and _SHRUNK.search(name):
+                    names.append(name)
         for name in names:
             path = (*parent, name)
-            values = [v for v in self.values(candidate, path) if len(path) < 3 or OPEN not in v]
-            candidate = self.assign(candidate, path, values[0])
+            # Objects nest no deeper than this.
+            value = next(
+                value for value in self.values(candidate, path) if len(path) < 3 or OPEN not in value
+            )
+            candidate = self.assign(candidate, path, value)
         return candidate
 
-    def usage(self, candidate: Candidate, path: Path, seen: Sequence[CodeType] = ()) -> Usage:
-        owner = self.owner(candidate, path[:-1])
-        own = functions_of(owner) if path[:-1] and owner is not GuessedConfig else []
-        name = path[-1].lstrip("*")
-        is_field = path[:-1] or name not in signature_of(owner)
-        return usage_of(
-            [name, f".{name}"] if is_field else [name], dict.fromkeys([*own, *self.functions, *seen])
-        )
+    def usage(self, candidate: Candidate, path: ArgumentPath, seen: Sequence[CodeType] = ()) -> Usage:
+        parent, name = path[:-1], path[-1].lstrip("*")
+        owner = self.owner(candidate, parent)
+        functions = [*self.functions, *seen]
+        if parent and owner is not GuessedConfig:
+            functions = functions_of(owner) + functions
+        keys = [name]
+        if parent or name not in signature_of(owner):
+            keys.append(f".{name}")
+        return usage_of(keys, dict.fromkeys(functions))
 
-    def values(self, candidate: Candidate, path: Path, seen: Sequence[CodeType] = ()) -> list[str]:
+    def values(self, candidate: Candidate, path: ArgumentPath, seen: Sequence[CodeType] = ()) -> list[str]:
         """The likeliest first. `seen` is more code that may use the argument, from a traceback."""
         name = path[-1].lstrip("*")
         parameter = signature_of(self.owner(candidate, path[:-1])).get(name)
         values = self._values(name, parameter, self.usage(candidate, path, seen), depth=0)
-        return list(dict.fromkeys([*values, *WIDTHS[:1], *_ANYTHING]))
+        return list(dict.fromkeys([*values, *_ANYTHING]))
 
     def _values(self, name: str, parameter: Parameter | None, usage: Usage, depth: int) -> list[str]:
-        by_name = list(vocabulary.suggested(name))
-        by_callee = list(self._from_callees(usage, depth)) if depth < 2 else []
-        # `nn.Conv2d(a, b, c)` says more about `c` than its name does.
-        hints = by_callee + by_name if len(name) < 3 else by_name + by_callee
-        if "divisor" in usage.traits and not hints:
-            hints = ["2", "4"]
-        numbers = [hint for hint in hints if type(literal(hint)) in (int, float)] or list(WIDTHS)
         if usage.row:
-            rows = [self._values(part, None, usage_of([part], self.functions), 2) for part in usage.row]
-            return as_sequences(f"({', '.join(self._closed(next(iter(row), W)) for row in rows)},)", usage)
+            return as_sequences(self._row(usage.row), usage)
+        hints = self._hints(name, usage, depth)
+        numbers = list(filter(is_number, hints)) or list(WIDTHS)
         if depth == 0 and "sequence" in usage.traits:
             item = usage_of(usage.items, self.functions)
-            if items := self._values("", None, item, 1) if not by_name or "sequence" in item.traits else []:
-                numbers = [items[0], *numbers]
-        annotated = self._from_annotation(parameter, name, hints, numbers, usage) if parameter else []
+            if not vocabulary.suggested(name) or "sequence" in item.traits:
+                numbers = self._values("", None, item, 1)[:1] + numbers
         used = list(self._from_usage(name, usage, hints, numbers))
-        plural = as_sequences(numbers[0], usage) if vocabulary.is_plural(name) else []
+        annotated = []
+        if parameter and parameter.annotation is not Parameter.empty:
+            annotated = self._from_annotation(parameter, usage, hints, numbers, used)
+        plural = []
+        if vocabulary.is_plural(name):
+            plural = as_sequences(numbers[0], usage)
         if usage.traits & {"counted", "arithmetic"}:
             hints = numbers + hints
         return [*annotated, *used, *plural[:1], *hints, *plural[1:]]
 
-    def _from_callees(self, usage: Usage, depth: int) -> Iterator[str]:
-        for source, position in usage.passed[:4]:
-            callee = self.defined.resolve(source)
-            parameters = signature_of(callee) if callable(callee) else {}
-            names = [name for name in parameters if name != "self"]
-            name = position if isinstance(position, str) else next(iter(names[position:]), None)
-            if name is None:
-                if source.endswith(("Parameter", "from_pretrained", "register_buffer")):
-                    yield from TENSORS
-                continue
-            parameter = parameters.get(name)
-            if getattr(callee, "__module__", "").startswith("torch."):
-                known = TENSORS if name in ("data", "embeddings") else vocabulary.suggested(name)
-                known = () if name == "normalized_shape" else known
-                yield from known or (WIDTHS[:1] if inspect.isclass(callee) else ())
-            else:
-                yield from self._values(name, parameter, usage_of([name], functions_of(callee)), depth + 1)
-            if (
-                parameter
-                and parameter.default is not Parameter.empty
-                and literal(repr(parameter.default)) != ...
-            ):
-                yield repr(parameter.default)
+    def _hints(self, name: str, usage: Usage, depth: int) -> list[str]:
+        """What its own name suggests, and the names of the parameters that it is passed to."""
+        by_name = list(vocabulary.suggested(name))
+        by_callee: list[str] = []
+        if depth < 2:
+            for callee, position in usage.passed[:4]:
+                by_callee += self._from_callee(callee, position, depth)
+        if not by_name and not by_callee and "divisor" in usage.traits:
+            return ["2", "4"]
+        if len(name) < 3:  # `nn.Conv2d(a, b, c)` says more about `c` than its name does
+            return by_callee + by_name
+        return by_name + by_callee
+
+    def _row(self, parts: list[str]) -> str:
+        """One item of a list that is read as `for a, b in name`."""
+        texts = []
+        for part in parts:
+            text = next(iter(self._values(part, None, usage_of([part], self.functions), 2)), W)
+            if text.endswith(OPEN):  # it has no path of its own, so its arguments are written out
+                text = self.assign(Candidate({}), ("*item",), text).init_text()
+            texts.append(text)
+        return f"({', '.join(texts)},)"
+
+    def _from_callee(self, source: str, position: int | str, depth: int) -> Iterator[str]:
+        callee = self.defined.resolve(source)
+        parameters = {}
+        if callable(callee):
+            parameters = signature_of(callee)
+            parameters.pop("self", None)
+        if isinstance(position, str):
+            name = position
+        elif position < len(parameters):
+            name = list(parameters)[position]
+        else:
+            if source.endswith(("Parameter", "from_pretrained", "register_buffer")):
+                yield from TENSORS
+            return
+        parameter = parameters.get(name)
+        if (getattr(callee, "__module__", None) or "").startswith("torch."):
+            yield from _for_torch(callee, name)
+        else:
+            yield from self._values(name, parameter, usage_of([name], functions_of(callee)), depth + 1)
+        if parameter and literal(default := repr(parameter.default)) is not ...:
+            yield default
 
     def _from_usage(self, name: str, usage: Usage, hints: list[str], numbers: list[str]) -> Iterator[str]:
-        yield from (repr(constant) for constant in usage.constants if isinstance(constant, str))
+        yield from usage.strings
         for table in usage.tables:
-            yield from _preferring(hints, self.defined.keys(table))
+            yield from sorted(self.defined.keys(table), key=lambda key: key not in hints)[:6]
         if "factory" in usage.traits:
-            yield from (hint for hint in hints if re.fullmatch(r"nn\.\w+", hint))
+            yield from matching(_LAYER_CLASS, hints)
             yield from self.defined.factories(name, usage)
         if "called" in usage.traits and hints[:1] != [CONFIG]:
-            yield from (hint for hint in hints if hint.endswith("()"))
+            yield from matching(_LAYER, hints)
             yield from MODULES
-        foreign = [
-            a for a in usage.attributes if not any(hasattr(t, a) for t in (list, str, dict, torch.Tensor))
-        ]
-        if any(hasattr(nn.Module, attribute) for attribute in foreign):
+        fields = usage.attributes_unknown_to(list, str, dict, torch.Tensor)
+        if any(hasattr(nn.Module, field) for field in fields):
             yield from MODULES[:3]
-        if foreign or usage.keys or "get" in usage.attributes:
+        if fields or usage.keys or "get" in usage.attributes:
             yield from self.defined.config_classes()
             yield CONFIG
-        if usage.axes or usage.min_rank > 2:
-            shape = shape_of(len(usage.axes) or usage.min_rank, WIDTH, channels_first=len(usage.axes) > 3)
-            yield f"torch.rand{shape}"
-        if usage.min_rank > 1 or _OF_TENSORS & set(usage.attributes):
-            yield from TENSORS
-        if "sequence" in usage.traits or usage.unpacked:
-            shapes = [hint for hint in hints if hint.startswith("(")]
-            yield from (s for s in shapes if len(literal(s)) >= max(usage.min_length, len(usage.unpacked)))
-            yield from as_sequences(numbers[0], usage)
-        if usage.traits == {"tested"} and not usage.passed:
-            yield from FLAGS
-        if usage.constants and not hints and not usage.passed and "arithmetic" not in usage.traits:
-            yield from map(repr, usage.constants)
-        if usage.traits == {"counted"} and not usage.passed and not hints:
-            yield "2"
-        if CONFIG in hints[:1]:
+        yield from _plain_values(usage, hints, numbers)
+        if hints[:1] == [CONFIG]:
             yield from self.defined.config_classes()
 
     def _from_annotation(
-        self, parameter: Parameter, name: str, hints: list[str], numbers: list[str], usage: Usage
+        self, parameter: Parameter, usage: Usage, hints: list[str], numbers: list[str], used: list[str]
     ) -> list[str]:
-        annotation = parameter.annotation
-        if annotation is Parameter.empty:
-            return []
-        text = annotation.__name__ if type(annotation) is type else str(annotation)
-        text = re.sub(r"<\w+ '(.*)'>", r"\1", text).replace("typing.", "").replace("collections.abc.", "")
-        text = re.sub(r"^((Optional|Union)\[)+", "", text)
+        text = _annotation_text(parameter.annotation)
         outer = re.split(r"[\[\],| ]", text)[0]
-        used = list(self._from_usage(name, usage, hints, numbers))
-        match outer.rsplit(".", 1)[-1].lower():
+        short = outer.rsplit(".", 1)[-1]
+        match short.lower():
             case "int":
-                return [number for number in [*numbers, *WIDTHS] if number.isdigit()][:1]
+                return matching(r"\d+", [*numbers, *WIDTHS])[:1]
             case "float":
                 return [number for number in numbers if number != W][:1] or ["1.0", *FRACTIONS]
             case "bool":
-                return [hint for hint in hints if hint in FLAGS] or list(FLAGS)
+                return matching("True|False", hints) or list(FLAGS)
             case "str":
-                return [value for value in used + hints if value.startswith("'")] or [ANY_TEXT]
+                return matching("'.*", used + hints) or [ANY_TEXT]
             case "literal":
                 return re.findall(r"'[^']*'|\b\d+\b", text)
             case "tensor":
                 return list(TENSORS)
             case "callable" | "type":
-                return (
-                    [h for h in vocabulary.suggested(name) if re.fullmatch(r"nn\.\w+", h)]
-                    + used
-                    + self.defined.factories(name, usage)
-                )
+                classes = matching(_LAYER_CLASS, vocabulary.suggested(parameter.name))
+                return classes + used + self.defined.factories(parameter.name, usage)
             case "module":
-                return used + [hint for hint in hints if hint.endswith("()")] + list(MODULES)
+                return [*used, *matching(_LAYER, hints), *MODULES]
             case "dict" | "mapping":
                 return [CONFIG]
             case "list" | "tuple" | "sequence" | "iterable" as container:
-                return self._from_container(container, text, numbers[0], usage)
-        kind = (
-            annotation
-            if inspect.isclass(annotation)
-            else self.defined.resolve(outer) or self.defined.resolve(outer.rsplit(".", 1)[-1])
-        )
-        # People write `block: BasicBlock` for the class, too.
-        return (
-            [kind.__name__]
-            if "factory" in usage.traits and inspect.isclass(kind)
-            else self.defined.instances(kind)
-        )
+                return self._from_container(container, text.partition("[")[2], numbers[0], usage)
+        kind = parameter.annotation
+        if not inspect.isclass(kind):
+            kind = self.defined.resolve(outer) or self.defined.resolve(short)
+        if "factory" in usage.traits and inspect.isclass(
+            kind
+        ):  # people write `block: BasicBlock` for the class
+            return [kind.__name__]
+        return self.defined.instances(kind)
 
-    def _from_container(self, container: str, text: str, element: str, usage: Usage) -> list[str]:
-        inner = text.partition("[")[2]
-        if re.match(r"(list|tuple|sequence)\[", inner, re.IGNORECASE):
+    def _from_container(self, container: str, inner: str, element: str, usage: Usage) -> list[str]:
+        if re.match(r"(?i)(list|tuple|sequence)\[", inner):
             element = f"({element}, {element})"
         elif inner.startswith("str"):
             element = "'0'"
         elif re.match(r"[\w.]*Module", inner):
             element = SUBMODULE
-        elif (item := self.defined.resolve(inner.rstrip("]").rsplit(".", 1)[-1])) and inspect.isclass(item):
-            element = next(iter(self.defined.instances(item)), element)
+        elif instances := self.defined.instances(self.defined.resolve(inner.rstrip("]").rsplit(".", 1)[-1])):
+            element = instances[0]
         if container == "tuple" and (fixed := re.match(r"\w+(, \w+)+\]", inner)):
             return [f"({', '.join([element] * (fixed[0].count(',') + 1))})"]
         return as_sequences(element, usage)
 
-    def _closed(self, value: str) -> str:
-        """`Block(...)` with its arguments written out, for a place that has no path of its own."""
-        return self.assign(Candidate({}), ("*item",), value).init_text() if value.endswith(OPEN) else value
+
+def _for_torch(callee: Any, name: str) -> Sequence[str]:
+    if name in ("data", "embeddings"):
+        return TENSORS
+    if name != "normalized_shape" and (known := vocabulary.suggested(name)):
+        return known
+    if inspect.isclass(callee):
+        return [W]
+    return []
 
 
-def _preferring(hints: Sequence[str], values: Iterable[str]) -> list[str]:
-    return sorted(values, key=lambda value: value not in hints)[:6]
+def _plain_values(usage: Usage, hints: list[str], numbers: list[str]) -> Iterator[str]:
+    """Tensors, lists, flags and counts, for an argument that is used as one."""
+    if usage.axes or usage.min_rank > 2:
+        shape = shape_of(len(usage.axes) or usage.min_rank, WIDTH, channels_first=len(usage.axes) > 3)
+        yield f"torch.rand{shape}"
+    if usage.min_rank > 1 or _OF_TENSORS.intersection(usage.attributes):
+        yield from TENSORS
+    if "sequence" in usage.traits or usage.unpacked:
+        for hint in hints:
+            if isinstance(items := literal(hint), tuple) and len(items) >= max(
+                usage.min_length, len(usage.unpacked)
+            ):
+                yield hint
+        yield from as_sequences(numbers[0], usage)
+    if usage.passed:
+        return
+    if usage.traits == {"tested"}:
+        yield from FLAGS
+    if not hints and "arithmetic" not in usage.traits:
+        yield from map(repr, usage.constants)
+    if not hints and usage.traits == {"counted"}:
+        yield "2"
+
+
+def _annotation_text(annotation: Any) -> str:
+    if type(annotation) is type:
+        return annotation.__name__
+    text = re.sub(r"<\w+ '(.*)'>", r"\1", str(annotation))
+    text = text.replace("typing.", "").replace("collections.abc.", "")
+    return re.sub(r"^((Optional|Union)\[)+", "", text)

@@ -4,14 +4,17 @@ import ast
 import inspect
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
+from operator import attrgetter
 from types import CodeType
 from typing import Any
 
+from torch import nn
+
+from depinplace.runtime.inputs.guess.model_code import is_model_code
 from depinplace.runtime.inputs.guess.usage import Usage, key_of, name_of, read_use
-from depinplace.runtime.inputs.guess.watcher import is_model_code
 
 _BUILDERS = r"init|make|build|create|setup"
 
@@ -35,25 +38,37 @@ class Reading:
 
 
 def functions_of(target: Any) -> list[CodeType]:
-    """The code of a function, or of the methods that a class has from outside torch."""
-    bases = target.__mro__ if inspect.isclass(target) else ()
-    # A framework's base class has hundreds of methods, none of which knows the model's arguments.
-    members = [m for base in bases if len(vars(base)) < 50 or base is target for m in vars(base).values()]
-    functions = [m for m in members or [target] if inspect.isfunction(m) or inspect.ismethod(m)]
-    codes = [getattr(inspect.unwrap(function), "__code__", None) for function in functions]
-    return [code for code in codes if code and is_model_code(code.co_filename)]
+    """The code of a function, or of the methods that a class or a model has from outside torch."""
+    if isinstance(target, nn.Module):
+        target = type(target)
+    members = [target]
+    if inspect.isclass(target):
+        for base in target.__mro__:
+            # A framework's base class has hundreds of methods, none of which knows the model's arguments.
+            if len(vars(base)) < 50 or base is target:
+                members += vars(base).values()
+    codes = []
+    for member in members:
+        if inspect.isfunction(member) or inspect.ismethod(member):
+            code = getattr(inspect.unwrap(member), "__code__", None)
+            if code and is_model_code(code.co_filename):
+                codes.append(code)
+    return codes
 
 
 def usage_of(keys: Iterable[str], functions: Iterable[CodeType]) -> Usage:
     """How a constructor argument is used. Follows `self.activation = act`, so a use of either counts."""
-    readings = [(read(code), "forward" not in code.co_name) for code in functions]
+    functions = list(functions)
     total, names = Usage(), list(keys)
     for name in names:
-        for reading, constructs in readings:
+        for code in functions:
+            usages = read(code).usages
             # A local name in `forward` is not the constructor's argument of the same name.
-            if name in reading.usages and (constructs or "." in name):
-                total.absorb(reading.usages[name])
-        names.extend(alias for alias in dict.fromkeys(total.aliases) if alias not in names)
+            if name in usages and ("forward" not in code.co_name or "." in name):
+                total.absorb(usages[name])
+        for alias in total.aliases:
+            if alias not in names:
+                names.append(alias)
     total.items += [f"{name}[]" for name in names]
     return total
 
@@ -62,12 +77,13 @@ def blamed_names(
     lines: Iterable[tuple[CodeType, int]], functions: Iterable[CodeType], quoted: Iterable[str]
 ) -> dict[str, int]:
     """The names behind a traceback, each with its number of steps from the failing statement."""
-    lines = list(lines)
     distance = dict.fromkeys(quoted, 0)
+    codes = []
     for depth, (code, line) in enumerate(lines):
+        codes.append(code)
         for name in read(code).mentions.get(line, ()):
             distance.setdefault(name, min(depth, 2))
-    readings = [read(code) for code in dict.fromkeys([*(code for code, _ in lines), *functions])]
+    readings = list(map(read, dict.fromkeys([*codes, *functions])))
     queue = list(distance)
     for name in queue:
         for reading in readings:
@@ -78,52 +94,65 @@ def blamed_names(
     return distance
 
 
-@lru_cache(maxsize=512)
-def _read(code: CodeType, filename: str) -> Reading:
-    reading = Reading()
-    try:
-        lines, first = inspect.getsourcelines(code)
-        indented = lines[0][:1].isspace()
-        tree = ast.parse("if 1:\n" * indented + "".join(lines))
-    except (OSError, SyntaxError, IndexError):  # no source, or a lambda in the middle of a statement
-        return reading
-    ast.increment_lineno(tree, max(first, 1) - 1 - indented)
-    _read_statements(tree, [], reading)
-    reading.fetched = re.findall(r"""\.get\(['"](\w+)['"](?:, None)?\)""", "".join(lines))
-    reading.pools = bool(re.search(r"\.mean\((dim=)?1\)", "".join(lines)))
-    parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
-    for node in sorted(parents, key=lambda n: (getattr(n, "lineno", 0), getattr(n, "col_offset", 0))):
-        if (key := key_of(node)) and isinstance(getattr(node, "ctx", None), ast.Load):
-            builds = bool(re.search(_BUILDERS, code.co_name)) or (
-                "." not in key and "forward" not in code.co_name
-            )
-            read_use(node, parents, reading.usages[key], constructing=builds)
-    return reading
-
-
 def read(code: CodeType) -> Reading:
     return _read(code, code.co_filename)  # code objects from different files can compare equal
 
 
+@lru_cache(maxsize=512)
+def _read(code: CodeType, filename: str) -> Reading:
+    reading = Reading()
+    try:
+        lines, first_line = inspect.getsourcelines(code)
+        source, offset = "".join(lines), max(first_line, 1) - 1
+        if source[:1].isspace():  # a method, which parses only inside a block
+            source, offset = f"if 1:\n{source}", offset - 1
+        tree = ast.parse(source)
+    except (OSError, SyntaxError, IndexError):  # no source, or a lambda in the middle of a statement
+        return reading
+    ast.increment_lineno(tree, offset)
+    _read_statements(tree, [], reading)
+    _read_uses(tree, code.co_name, reading)
+    reading.fetched = re.findall(r"""\.get\(['"](\w+)['"](?:, None)?\)""", source)
+    reading.pools = bool(re.search(r"\.mean\((dim=)?1\)", source))
+    return reading
+
+
+def _read_uses(tree: ast.AST, function: str, reading: Reading) -> None:
+    parents: dict[ast.AST, ast.AST] = {}
+    for node in ast.walk(tree):
+        parents.update(dict.fromkeys(ast.iter_child_nodes(node), node))
+    loads = [node for node in parents if isinstance(getattr(node, "ctx", None), ast.Load)]
+    is_builder = bool(re.search(_BUILDERS, function))
+    for node in sorted(loads, key=attrgetter("lineno", "col_offset")):
+        if key := key_of(node):
+            constructing = is_builder or ("." not in key and "forward" not in function)
+            read_use(node, parents, reading.usages[key], constructing=constructing)
+
+
+def _walk(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    for node in nodes:
+        yield from ast.walk(node)
+
+
 def _names(nodes: Iterable[ast.AST]) -> list[str]:
-    return [name for node in nodes for part in ast.walk(node) if (name := name_of(part)) and name != "self"]
+    return [name for name in map(name_of, _walk(nodes)) if name and name != "self"]
 
 
 def _read_statements(node: ast.AST, conditions: list[str], reading: Reading) -> None:
-    children = list(ast.iter_child_nodes(node))
-    blocks = [c for c in children if isinstance(c, ast.stmt | ast.ExceptHandler | ast.match_case)]
-    own = [child for child in children if child not in blocks]
-    names = [] if isinstance(node, ast.FunctionDef) else _names(own)
+    """`conditions` are the names that decide whether `node` runs."""
+    blocks: list[ast.AST] = []
+    expressions = []
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.stmt | ast.ExceptHandler | ast.match_case):
+            blocks.append(child)
+        else:
+            expressions.append(child)
+    names = []
+    if not isinstance(node, ast.FunctionDef):
+        names = _names(expressions)
     if isinstance(node, ast.stmt):
-        lines = range(node.lineno, (node.end_lineno or node.lineno) + 1)
-        if isinstance(node, ast.Raise | ast.Assert):
-            reading.raising |= dict.fromkeys(lines, lines)
-        if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and isinstance(node.body[0], ast.Raise)):
-            last = node.body[0] if isinstance(node, ast.If) else node
-            reading.checks |= dict.fromkeys(range(node.lineno, (last.end_lineno or 0) + 1), node.test)
-        for line in lines:
-            reading.mentions[line] = names + (conditions if isinstance(node, ast.Raise) else [])
-    for part in (part for child in own for part in ast.walk(child)):
+        _note_lines(node, names, conditions, reading)
+    for part in _walk(expressions):
         if isinstance(getattr(part, "ctx", None), ast.Store) and (target := name_of(part)):
             reading.depends[target] += names + conditions
         elif isinstance(part, ast.keyword) and part.arg:
@@ -132,6 +161,26 @@ def _read_statements(node: ast.AST, conditions: list[str], reading: Reading) -> 
             reading.depends[name_of(part.value) or ""] += names + conditions
     for block in blocks:
         _read_statements(block, names + conditions, reading)
-        if isinstance(block, ast.If | ast.For) and any(isinstance(n, ast.Return) for n in ast.walk(block)):
+        if isinstance(block, ast.If | ast.For) and ast.Return in map(type, ast.walk(block)):
             # What follows runs only if this did not return.
-            conditions = conditions + _names(n.test for n in ast.walk(block) if isinstance(n, ast.If))
+            conditions = conditions + _names(
+                part.test for part in ast.walk(block) if isinstance(part, ast.If)
+            )
+
+
+def _note_lines(statement: ast.stmt, names: list[str], conditions: list[str], reading: Reading) -> None:
+    lines = _lines(statement, statement)
+    if isinstance(statement, ast.Raise | ast.Assert):
+        reading.raising |= dict.fromkeys(lines, lines)
+    match statement:
+        case ast.Assert(test=test):
+            reading.checks |= dict.fromkeys(lines, test)
+        case ast.If(test=test, body=[ast.Raise() as raising, *_]):
+            reading.checks |= dict.fromkeys(_lines(statement, raising), test)
+        case ast.Raise():
+            names = names + conditions
+    reading.mentions |= dict.fromkeys(lines, names)
+
+
+def _lines(first: ast.stmt, last: ast.stmt) -> range:
+    return range(first.lineno, (last.end_lineno or last.lineno) + 1)

@@ -1,6 +1,8 @@
 """The parameters that a class or a factory takes."""
 
+import ast
 import inspect
+from collections.abc import Iterator
 from inspect import Parameter
 from typing import Any
 
@@ -11,32 +13,60 @@ _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 def signature_of(target: Any) -> dict[str, Parameter]:
     """Named parameters, with those of the base class where `**kwargs` goes there."""
-    if isinstance(target, nn.Module):
-        return {}
-    functions = [target]
-    if inspect.isclass(target):
-        functions = [vars(base)["__init__"] for base in target.__mro__ if "__init__" in vars(base)]
     found: dict[str, Parameter] = {}
-    for depth, function in enumerate(functions):
-        try:
-            parameters = list(inspect.signature(function).parameters.values())[inspect.isclass(target) :]
-        except (TypeError, ValueError):
-            break
+    for depth, parameters in enumerate(_parameter_lists(target)):
+        passes_on = False
         for parameter in parameters:
-            if parameter.kind not in _VARIADIC:
+            passes_on |= parameter.kind is Parameter.VAR_KEYWORD
+            if parameter.kind in _VARIADIC:
+                continue
+            if depth and parameter.default is Parameter.empty:
                 # The subclass may supply it; if not, the error names it.
-                inherited = depth and parameter.default is Parameter.empty
-                found.setdefault(parameter.name, parameter.replace(default=None) if inherited else parameter)
-        if not any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters):
+                parameter = parameter.replace(default=None)
+            found.setdefault(parameter.name, parameter)
+        if not passes_on:
             break
     return found
 
 
+def _parameter_lists(target: Any) -> Iterator[list[Parameter]]:
+    """Of a function, or of each `__init__` up a class's bases."""
+    try:
+        if inspect.isclass(target):
+            for base in target.__mro__:
+                if "__init__" in vars(base):
+                    yield list(inspect.signature(vars(base)["__init__"]).parameters.values())[1:]
+        elif not isinstance(target, nn.Module):
+            yield list(inspect.signature(target).parameters.values())
+    except (TypeError, ValueError):  # written in C
+        return
+
+
 def required(target: Any) -> list[str]:
-    parameters = [p for p in signature_of(target).values() if p.default is Parameter.empty]
-    return ["*" * (p.kind is Parameter.POSITIONAL_ONLY) + p.name for p in parameters]
+    """A star marks those that can only be given by position."""
+    names = []
+    for name, parameter in signature_of(target).items():
+        if parameter.kind is Parameter.POSITIONAL_ONLY:
+            name = f"*{name}"
+        if parameter.default is Parameter.empty:
+            names.append(name)
+    return names
 
 
 def takes_only_varargs(target: Any) -> bool:
-    code = getattr(target.__init__ if inspect.isclass(target) else target, "__code__", None)
+    function = target.__init__ if inspect.isclass(target) else target
+    code = getattr(function, "__code__", None)
     return bool(code and code.co_flags & inspect.CO_VARARGS) and not signature_of(target)
+
+
+def passed_arguments(call: ast.Call, target: Any) -> dict[str, ast.expr]:
+    """What a call in the source gives to each parameter of `target`, as far as that can be told."""
+    passed = {}
+    for name, argument in zip(signature_of(target), call.args, strict=False):
+        if isinstance(argument, ast.Starred):
+            break
+        passed[name] = argument
+    for keyword in call.keywords:
+        if keyword.arg:
+            passed[keyword.arg] = keyword.value
+    return passed

@@ -2,7 +2,7 @@
 
 import copy
 import math
-import time
+import re
 import traceback
 import warnings
 from collections.abc import Mapping, Sequence
@@ -14,17 +14,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from depinplace.runtime.inputs.guess.budget import Budget, OverBudget
 from depinplace.runtime.inputs.guess.candidate import Shape
 from depinplace.runtime.inputs.guess.checks import compared_sizes
 from depinplace.runtime.inputs.guess.memory import limited_memory
+from depinplace.runtime.inputs.guess.model_code import installed_package
 from depinplace.runtime.inputs.guess.reading import functions_of, read
-from depinplace.runtime.inputs.guess.watcher import (
-    Operation,
-    OverBudget,
-    Watcher,
-    installed_package,
-    tensors_in,
-)
+from depinplace.runtime.inputs.guess.watcher import AttemptWatcher, FailedOperation, Operand, tensors_in
 from depinplace.runtime.inputs.recipe import SpecError
 from depinplace.runtime.inputs.specs import build, make_inputs
 
@@ -40,14 +36,19 @@ _IN_PLACE_ERRORS = (
 )
 _MAX_GUESSED_ELEMENTS = 350_000_000
 _REBUILD_BELOW = 1_000_000
+_OTHER_SEEDS = range(1, 9)
+
+
+class FarEnough(BaseException):
+    """Ends a call as a success, from within."""
 
 
 @dataclass
-class Outcome:
+class TrialResult:
     built: bool
     progress: int = 0
     error: BaseException | None = None
-    operation: Operation | None = None
+    operation: FailedOperation | None = None
     lines: Sequence[tuple[CodeType, int]] = ()
     """The model's own lines in the traceback, innermost first."""
     flattened: Shape = ()
@@ -56,154 +57,174 @@ class Outcome:
     data_dependent: bool = False
     compared: Sequence[tuple[Shape, Shape]] = ()
     """The sizes or shapes that a check in the model's own code found unequal."""
-    unlucky: "Outcome | None" = None
+    unlucky: "TrialResult | None" = None
     """How it failed on other random values."""
 
     @property
     def message(self) -> str:
         text = str(self.error)
-        # TorchScript puts a listing of the source before the error.
-        return text.rsplit("Error: ", 1)[-1] if "TorchScript" in text else text[:1000]
+        if "TorchScript" in text:  # it puts a listing of the source before the error
+            return text.rsplit("Error: ", 1)[-1]
+        return text[:1000]
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        if self.operation is None:
+            return ()
+        return self.operation.operands
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether it ran, and not just by luck."""
+        return self.error is None and self.unlucky is None
+
+    def says(self, pattern: str) -> bool:
+        return bool(re.search(pattern, self.message))
 
 
 class Trials:
-    """Runs attempts on one entry until `deadline`."""
+    """Runs attempts on one entry, and charges them to `budget`."""
 
     def __init__(
-        self, entry: Any, namespace: Mapping[str, Any], training: bool | None, deadline: float
+        self, entry: Any, namespace: Mapping[str, Any], training: bool | None, budget: Budget
     ) -> None:
         self.entry = entry
         self.namespace = namespace
         self.training = training
-        self.deadline = deadline
-        functions = functions_of(type(entry) if isinstance(entry, nn.Module) else entry)
-        self._packages = frozenset(["", *(installed_package(code.co_filename) for code in functions)])
+        self.budget = budget
+        self._packages = frozenset(
+            ["", *(installed_package(code.co_filename) for code in functions_of(entry))]
+        )
         self._kept: tuple[str, nn.Module] | None = None
 
-    @property
-    def time_left(self) -> float:
-        return self.deadline - time.monotonic()
-
-    def _watcher(self) -> Watcher:
-        return Watcher(self.deadline, _MAX_GUESSED_ELEMENTS, self._packages)
-
-    def construct(self, init: str, *, guessed: bool) -> nn.Module | Outcome:
+    def construct(self, init: str, *, guessed: bool) -> nn.Module | TrialResult:
         """A model that no failed call has left state in, unless it is too large to make again."""
+        self.budget.spend(1)
         if self._kept and self._kept[0] == init:
             return self._kept[1]
         self._kept = None
-        start = time.monotonic()
-        for grad in (True, False):
-            # A model that the user asked for is as large as it is; only a size that we can change is refused.
-            watcher = self._watcher() if guessed else Watcher(math.inf, math.inf, self._packages)
-            torch.default_generator.manual_seed(0)
-            try:
-                with torch.set_grad_enabled(grad), watcher.watching():
-                    model: nn.Module = build(self.entry, self.namespace, init)
-                    if self.training is not None:
-                        model.train(self.training)
-                break
-            except (Exception, SystemExit, OverBudget) as error:
-                if isinstance(error, SpecError) and not (guessed and error.__cause__):
-                    raise
-                if not (grad and _is_in_place_error(error)):
-                    return _failure(False, error, watcher)
-        if sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p)) > _REBUILD_BELOW:
+        model = self._build(init, guessed=guessed, grad=True)
+        if isinstance(model, TrialResult) and _is_in_place_error(model.error):
+            model = self._build(init, guessed=guessed, grad=False)
+        if isinstance(model, TrialResult):
+            return model
+        if sum(_sizes_of_parameters(model)) > _REBUILD_BELOW:
             self._kept = init, model
-            if not guessed:  # built only this once, however long it takes
-                self.deadline += time.monotonic() - start
         elif isinstance(self.entry, nn.Module):
             with suppress(Exception):  # it may hold a non-leaf tensor or a lock
                 return copy.deepcopy(model)
         return model
 
-    def call(self, model: nn.Module, specs: Sequence[str], *, guessed: bool = True) -> Outcome:
+    def _build(self, init: str, *, guessed: bool, grad: bool) -> nn.Module | TrialResult:
+        if guessed:
+            watcher = AttemptWatcher(self.budget, _MAX_GUESSED_ELEMENTS, self._packages)
+        else:  # a model that the user asked for is as large as it is
+            watcher = AttemptWatcher(Budget(math.inf), math.inf, self._packages)
+        torch.default_generator.manual_seed(0)
+        try:
+            with torch.set_grad_enabled(grad), watcher.watching():
+                model = build(self.entry, self.namespace, init)
+                if self.training is not None:
+                    model.train(self.training)
+        except (Exception, SystemExit, OverBudget) as error:
+            if isinstance(error, SpecError) and not (guessed and error.__cause__):
+                raise
+            return _failure(False, error, watcher)
+        return model
+
+    def call(self, model: nn.Module, specs: Sequence[str], *, guessed: bool = True) -> TrialResult:
         if not guessed:
             make_inputs(specs, self.namespace, model)  # a typing mistake is a SpecError, not a failed guess
-        outcome = self._past_faults(model, specs, seed=0)
+        result = self._past_faults(model, specs, 0, self.budget)
         # A float that is cast to an index, say, is in range only by luck.
-        doubtful = guessed and outcome.data_dependent and self._kept is None
-        others = (self._past_faults(model, specs, seed) for seed in range(1, 9) if doubtful)
-        outcome.unlucky = next((other for other in others if other.error), None)
-        if outcome.unlucky:
-            outcome.flaws.add("lucky")
-        return outcome
+        if guessed and result.data_dependent and self._kept is None:
+            for seed in _OTHER_SEEDS:
+                other = self._past_faults(model, specs, seed, self.budget)
+                if other.error:
+                    result.unlucky = other
+                    result.flaws.add("lucky")
+                    break
+        return result
 
-    def call_offered(self, model: nn.Module, specs: Sequence[str]) -> Outcome:
-        """Leaves time for a search, in case these inputs are too large for this machine."""
-        deadline, self.deadline = self.deadline, self.deadline - self.time_left / 3
-        try:
-            return self._past_faults(model, specs, seed=0)
-        finally:
-            self.deadline = deadline
+    def call_offered(self, model: nn.Module, specs: Sequence[str]) -> TrialResult:
+        """Leaves attempts for a search, in case these inputs are far too large."""
+        return self._past_faults(model, specs, 0, self.budget.part(2 / 3))
 
-    def _past_faults(self, model: nn.Module, specs: Sequence[str], seed: int) -> Outcome:
-        outcome = self._call(model, specs, seed, grad=True)
-        if outcome.error is None:
-            return outcome
-        faulty = _is_in_place_error(outcome.error)
-        if not (faulty or "that requires grad" in outcome.message):
-            return outcome
+    def _past_faults(self, model: nn.Module, specs: Sequence[str], seed: int, budget: Budget) -> TrialResult:
+        result = self._call(model, specs, seed, budget, grad=True)
+        faulty = _is_in_place_error(result.error)
+        if not (faulty or result.says("that requires grad")):
+            return result
         # The fault is what the user came for, and says nothing against the shapes.
-        outcome = self._call(model, specs, seed, grad=False)
-        needs_grad = faulty and "require grad" in outcome.message
-        if outcome.error and (needs_grad or _is_in_place_error(outcome.error)):
-            return Outcome(True, outcome.progress)
-        return outcome
+        result = self._call(model, specs, seed, budget, grad=False)
+        if _is_in_place_error(result.error) or (faulty and result.says("require grad")):
+            return TrialResult(True, result.progress)
+        return result
 
-    def _call(self, model: nn.Module, specs: Sequence[str], seed: int, *, grad: bool) -> Outcome:
-        watcher = self._watcher()
+    def _call(
+        self, model: nn.Module, specs: Sequence[str], seed: int, budget: Budget, *, grad: bool
+    ) -> TrialResult:
+        watcher = AttemptWatcher(budget, _MAX_GUESSED_ELEMENTS, self._packages)
         torch.default_generator.manual_seed(seed)
         try:
-            with (
-                warnings.catch_warnings(record=True, action="always") as caught,
-                torch.set_grad_enabled(grad),
-            ):
+            with warnings.catch_warnings(record=True) as caught, torch.set_grad_enabled(grad):
+                warnings.simplefilter("always")
                 with watcher, limited_memory():
-                    inputs = make_inputs(specs, self.namespace, model)
-                for index, tensor in enumerate(tensors_in(inputs)):
+                    args, kwargs = make_inputs(specs, self.namespace, model)
+                for index, tensor in enumerate(tensors_in((args, kwargs))):
                     watcher.mark(tensor, frozenset([index]))
                     if grad and tensor.is_floating_point() and tensor.layout == torch.strided:
                         tensor.add_(torch.zeros((), requires_grad=True))  # a non-leaf, as inside a network
                 with watcher.watching():
-                    output = model(*inputs[0], **inputs[1])
+                    output = model(*args, **kwargs)
+        except FarEnough:
+            return TrialResult(True, len(watcher.reached))
         except (Exception, SystemExit, OverBudget) as error:
             return _failure(True, error, watcher)
-        flaws = watcher.flaws | _output_flaws(output)
+        flaws = watcher.flaws | _output_flaws(output, grad=grad)
         if any("target size" in str(warning.message) for warning in caught):
             flaws.add("broadcast")
-        if any(not nn.parameter.is_lazy(p) and p.numel() == 0 for p in model.parameters()):
+        if 0 in _sizes_of_parameters(model):
             flaws.add("empty")
-        if grad and (outputs := list(tensors_in(output))) and not any(t.requires_grad for t in outputs):
-            flaws.add("no gradient")
-        return Outcome(True, len(watcher.reached), flaws=flaws, data_dependent=watcher.data_dependent)
+        return TrialResult(True, len(watcher.reached), flaws=flaws, data_dependent=watcher.data_dependent)
 
 
-def _is_in_place_error(error: BaseException) -> bool:
+def _sizes_of_parameters(model: nn.Module) -> list[int]:
+    return [parameter.numel() for parameter in model.parameters() if not nn.parameter.is_lazy(parameter)]
+
+
+def _is_in_place_error(error: BaseException | None) -> bool:
     return isinstance(error, RuntimeError) and any(text in str(error) for text in _IN_PLACE_ERRORS)
 
 
-def _output_flaws(output: Any) -> set[str]:
+def _output_flaws(output: Any, *, grad: bool) -> set[str]:
     if output is None:
         return {"no output"}
-    dense = [t for t in tensors_in(output) if t.layout == torch.strided and not (t.is_nested or t.is_meta)]
     flaws = set()
-    if any(t.is_floating_point() and not t.detach().float().isfinite().all() for t in dense):
-        flaws.add("not finite")
-    if any(t.numel() == 0 for t in dense):
-        flaws.add("empty")
+    tensors = list(tensors_in(output))
+    if grad and tensors and not any(tensor.requires_grad for tensor in tensors):
+        flaws.add("no gradient")
+    for tensor in tensors:
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+            continue
+        if tensor.is_floating_point() and not tensor.detach().float().isfinite().all():
+            flaws.add("not finite")
+        if tensor.numel() == 0:
+            flaws.add("empty")
     return flaws
 
 
-def _failure(built: bool, error: BaseException, watcher: Watcher) -> Outcome:
+def _failure(built: bool, error: BaseException, watcher: AttemptWatcher) -> TrialResult:
     if isinstance(error, SpecError) and error.__cause__:
         error = error.__cause__
     frames = list(traceback.walk_tb(error.__traceback__))
-    lines = [(f.f_code, line) for f, line in reversed(frames) if watcher.is_own(f.f_code)]
-    for code, line in lines[:1]:  # reaching a `raise` is no step forward
-        watcher.reached -= {(code, other) for other in read(code).raising.get(line, ())}
-    compared = [pair for frame, line in frames[-1:] if lines for pair in compared_sizes(frame, line)]
+    lines = [(frame.f_code, line) for frame, line in reversed(frames) if watcher.is_own(frame.f_code)]
+    compared = []
+    if lines:
+        code, line = lines[0]
+        for raising in read(code).raising.get(line, ()):  # reaching a `raise` is no step forward
+            watcher.reached.discard((code, raising))
+        compared = compared_sizes(*frames[-1])
     traceback.clear_frames(error.__traceback__)  # or every failed attempt would keep its tensors alive
-    return Outcome(
-        built, len(watcher.reached), error, watcher.failed, lines, watcher.flattened, compared=compared
-    )
+    progress = len(watcher.reached)
+    return TrialResult(built, progress, error, watcher.failed, lines, watcher.flattened, compared=compared)

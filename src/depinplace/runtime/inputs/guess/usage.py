@@ -35,6 +35,14 @@ class Usage:
     min_rank: int = 0
     aliases: list[str] = field(default_factory=list)
 
+    @property
+    def strings(self) -> list[str]:
+        """The strings that it is compared with, as source text."""
+        return [repr(constant) for constant in self.constants if isinstance(constant, str)]
+
+    def attributes_unknown_to(self, *kinds: type) -> list[str]:
+        return [name for name in self.attributes if not any(hasattr(kind, name) for kind in kinds)]
+
     def absorb(self, other: "Usage") -> None:
         self.traits |= other.traits
         for name in ("attributes", "keys", "constants", "tables", "passed", "aliases", "items"):
@@ -69,8 +77,15 @@ def key_of(node: ast.AST) -> str | None:
         ):
             return None
         case ast.Subscript(value=value) if name_of(node) is None:
-            return (key := key_of(value)) and f"{key}[]"
-    return (field := name_of(node)) and f".{field}"
+            if container := key_of(value):
+                return f"{container}[]"
+    if field := name_of(node):
+        return f".{field}"
+    return None
+
+
+def _target_names(targets: list[ast.expr]) -> list[str]:
+    return [name_of(target) or "" for target in targets]
 
 
 def _constants(node: ast.AST) -> Iterator[Any]:
@@ -91,26 +106,10 @@ def read_use(node: ast.AST, parents: dict[ast.AST, ast.AST], usage: Usage, *, co
     match parent:
         case ast.Call(func=func) if func is node:
             usage.traits.add("factory" if constructing else "called")
-        case ast.Call(func=func, args=args):
-            callee = name_of(func)
-            if callee in _KEEPS_VALUE:
-                read_use(parent, parents, usage, constructing=constructing)
-            elif callee == "range":
-                usage.traits.add("counted")
-            elif callee == "getattr" and args[1:2] == [node]:
-                usage.tables.append(f"dir({ast.unparse(args[0])})")
-            elif callee in _TAKES_SEQUENCE and (args[0] is node or callee == "zip"):
-                usage.traits.add("sequence")
-                if isinstance(above, ast.For | ast.comprehension) and isinstance(above.target, ast.Tuple):
-                    position = 1 if callee == "enumerate" else [a is node for a in args].index(True)
-                    for target in above.target.elts[position:][:1]:
-                        _read_loop_target(target, usage)
-                if callee == "len" and isinstance(above, ast.Compare):
-                    lengths = [n for n in _constants(above.comparators[0]) if isinstance(n, int)]
-                    usage.min_length = max([usage.min_length, *lengths])
-            else:
-                usage.min_rank = max(usage.min_rank, 3 * (callee == "bmm"))
-                usage.passed.append((ast.unparse(func), next(i for i, a in enumerate(args) if a is node)))
+        case ast.Call(func=func) if name_of(func) in _KEEPS_VALUE:
+            read_use(parent, parents, usage, constructing=constructing)
+        case ast.Call():
+            _read_argument(node, parent, above, usage)
         case ast.keyword(arg=str(keyword)) if isinstance(above, ast.Call):
             usage.passed.append((ast.unparse(above.func), keyword))
         case ast.Attribute(attr=attribute):
@@ -127,21 +126,15 @@ def read_use(node: ast.AST, parents: dict[ast.AST, ast.AST], usage: Usage, *, co
         case ast.Subscript(value=table):
             usage.constants.extend(_constants(table))
             usage.tables.append(ast.unparse(table))
-        case ast.Compare(left=left, ops=[operator, *_], comparators=[right, *_]):
-            other = right if left is node else left
-            if isinstance(operator, ast.Is | ast.IsNot) and isinstance(other, ast.Constant):
-                usage.traits.add("optional" if other.value is None else "tested")
-            elif isinstance(operator, ast.Eq | ast.NotEq | ast.In | ast.NotIn):
-                usage.constants.extend(_constants(other))
-                if left is node:
-                    usage.tables.append(ast.unparse(other))
+        case ast.Compare():
+            _read_comparison(node, parent, usage)
         case ast.Match(cases=cases):
-            values = [
-                p.value for case in cases for p in ast.walk(case.pattern) if isinstance(p, ast.MatchValue)
-            ]
-            usage.constants.extend(constant for value in values for constant in _constants(value))
+            for case in cases:
+                for pattern in ast.walk(case.pattern):
+                    if isinstance(pattern, ast.MatchValue):
+                        usage.constants.extend(_constants(pattern.value))
         case ast.Assign(targets=[ast.Tuple(elts=targets) | ast.List(elts=targets)]):
-            usage.unpacked = usage.unpacked or [name_of(target) or "" for target in targets]
+            usage.unpacked = usage.unpacked or _target_names(targets)
         case ast.Assign(targets=targets):
             usage.aliases.extend(filter(None, map(key_of, targets)))
         case ast.For(target=target) | ast.comprehension(target=target):
@@ -163,9 +156,47 @@ def read_use(node: ast.AST, parents: dict[ast.AST, ast.AST], usage: Usage, *, co
             usage.traits.add("arithmetic")
 
 
+def _read_argument(node: ast.AST, call: ast.Call, above: ast.AST | None, usage: Usage) -> None:
+    callee = name_of(call.func)
+    position = list[ast.AST](call.args).index(node)
+    if callee == "range":
+        usage.traits.add("counted")
+    elif callee == "getattr" and position == 1:
+        usage.tables.append(f"dir({ast.unparse(call.args[0])})")
+    elif callee in _TAKES_SEQUENCE and (position == 0 or callee == "zip"):
+        usage.traits.add("sequence")
+        if callee == "enumerate":
+            position = 1
+        if isinstance(above, ast.For | ast.comprehension) and isinstance(above.target, ast.Tuple):
+            if position < len(above.target.elts):
+                _read_loop_target(above.target.elts[position], usage)
+        elif callee == "len" and isinstance(above, ast.Compare):
+            for length in _constants(above.comparators[0]):
+                if isinstance(length, int):
+                    usage.min_length = max(usage.min_length, length)
+    else:
+        if callee == "bmm":
+            usage.min_rank = max(usage.min_rank, 3)
+        usage.passed.append((ast.unparse(call.func), position))
+
+
+def _read_comparison(node: ast.AST, comparison: ast.Compare, usage: Usage) -> None:
+    is_left = comparison.left is node
+    other = comparison.comparators[0] if is_left else comparison.left
+    match comparison.ops[0], other:
+        case ast.Is() | ast.IsNot(), ast.Constant(value=None):
+            usage.traits.add("optional")
+        case ast.Is() | ast.IsNot(), ast.Constant():
+            usage.traits.add("tested")
+        case ast.Eq() | ast.NotEq() | ast.In() | ast.NotIn(), _:
+            usage.constants.extend(_constants(other))
+            if is_left:
+                usage.tables.append(ast.unparse(other))
+
+
 def _read_loop_target(target: ast.expr, usage: Usage) -> None:
     if isinstance(target, ast.Tuple | ast.List):
-        usage.row = usage.row or [name_of(item) or "" for item in target.elts]
+        usage.row = usage.row or _target_names(target.elts)
     elif key := key_of(target):
         usage.items.append(key)
 
@@ -175,7 +206,7 @@ def _read_index(index: ast.expr, usage: Usage) -> None:
         case ast.Constant(value=str(key)):
             usage.keys.append(key)
         case ast.Tuple(elts=axes):
-            real = [a for a in axes if not (isinstance(a, ast.Constant) and a.value in (None, ...))]
+            real = [axis for axis in axes if ast.unparse(axis) not in ("None", "...")]
             usage.min_rank = max(usage.min_rank, len(real))
         case ast.Constant(value=int(position)):
             usage.traits.add("sequence")
@@ -191,16 +222,19 @@ def _read_attribute(node: ast.Attribute, parents: dict[ast.AST, ast.AST], usage:
     user = parents[node]
     numbers: list[Any] = []
     if isinstance(user, ast.Call) and user.func is node:
-        numbers = [
-            n for argument in [*user.args, *(k.value for k in user.keywords)] for n in _constants(argument)
-        ]
+        for argument in user.args:
+            numbers += _constants(argument)
+        for keyword in user.keywords:
+            numbers += _constants(keyword.value)
         user = parents[user]
     if node.attr in ("shape", "size"):
         match user:
             case ast.Assign(targets=[ast.Tuple(elts=targets) | ast.List(elts=targets)]):
-                if not any(isinstance(target, ast.Starred) for target in targets):
-                    usage.axes = usage.axes or [name_of(target) or "" for target in targets]
+                if ast.Starred not in map(type, targets):
+                    usage.axes = usage.axes or _target_names(targets)
             case ast.Subscript(slice=index):
                 numbers = list(_constants(index))
     if node.attr in ("shape", "size", "permute", "transpose", "mean", "sum", "flatten", "softmax"):
-        usage.min_rank = max([usage.min_rank, *(n + 1 for n in numbers if type(n) is int and n < 6)])
+        for axis in numbers:
+            if type(axis) is int and axis < 6:
+                usage.min_rank = max(usage.min_rank, axis + 1)

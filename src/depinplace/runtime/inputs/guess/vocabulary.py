@@ -1,8 +1,12 @@
 """What the name of a constructor argument suggests. Only a first guess: the errors have the last word."""
 
 import re
+from collections.abc import Iterable
+from typing import TypeVar
 
 from depinplace.runtime.inputs.guess.candidate import CONFIG, LENGTH, SIDE, SUBMODULE, WIDTH
+
+Value = TypeVar("Value")
 
 W = str(WIDTH)
 ANY_TEXT = "'guessed'"
@@ -18,7 +22,7 @@ MODULES = (
     "nn.MSELoss()",
     f"nn.Embedding({W}, {W})",
 )
-FACTORIES = (
+FACTORIES: tuple[str, ...] = (
     "lambda *args, **kwargs: PassThrough()",
     "nn.Identity",
     "lambda i, o, k=3, *args, **kwargs: nn.Conv2d(i, o, k, padding=k // 2)",
@@ -28,6 +32,7 @@ FACTORIES = (
 )
 TENSORS = (f"torch.rand({W}, {W})", f"torch.rand({W})", f"torch.rand({LENGTH}, {LENGTH})", "torch.rand(3)")
 
+DOWNLOADS = ("pretrained", "pretrained_backbone", "weights_backbone", "download")
 TORCH_NAMES = ("ReLU", "relu", "LSTM", "BatchNorm2d")
 
 COUNTS = ("2", "1", "4", "3", W)
@@ -93,13 +98,27 @@ _PLURAL = re.compile(
 
 
 def words(name: str) -> str:
-    return "_" + re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[a-zA-Z])(?=\d)|\W", "_", name).lower().strip("_") + "_"
+    snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[a-zA-Z])(?=\d)|\W", "_", name).lower()
+    return f"_{snake_case.strip('_')}_"
+
+
+def look_up(name: str, rows: Iterable[tuple[str, Value]]) -> Value | None:
+    """The value of the first row whose pattern is found in the words of the name."""
+    padded = words(name)
+    for pattern, value in rows:
+        if re.search(pattern, padded):
+            return value
+    return None
+
+
+def matching(pattern: str, values: Iterable[str]) -> list[str]:
+    return [value for value in values if re.fullmatch(pattern, value)]
 
 
 def suggested(name: str) -> tuple[str, ...]:
     """Values for this name, the likeliest first. Empty where the name says nothing: a width, most often."""
-    padded = re.sub(r"(_\d+)+_$", "_", words(name))
-    return next((values for pattern, values in _ROWS if re.search(pattern, padded)), ())
+    without_numbers = re.sub(r"(_\d+)+_$", "_", words(name))
+    return look_up(without_numbers, _ROWS) or ()
 
 
 def is_plural(name: str) -> bool:

@@ -7,39 +7,40 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from depinplace.runtime.inputs.guess.candidate import Path, Shape
+from depinplace.runtime.inputs.guess import vocabulary
+from depinplace.runtime.inputs.guess.candidate import ArgumentPath, Shape
 from depinplace.runtime.inputs.guess.parameters import literal
-from depinplace.runtime.inputs.guess.signatures import signature_of
+from depinplace.runtime.inputs.guess.signatures import passed_arguments
 
 
-def sizes_passed_to(entry: Any) -> Iterator[dict[Path, str]]:
+def sizes_passed_to(entry: Any) -> Iterator[dict[ArgumentPath, str]]:
     """For each call of `entry`, the arguments that are written out as numbers or lists.
 
     Strings and flags are left out, as they may name a file to write or weights to download.
     """
-    names = [name for name in signature_of(entry) if name not in ("pretrained", "download")]
     for call in _calls(entry):
-        if isinstance(call.func, ast.Name) and call.func.id == getattr(entry, "__name__", None):
-            if any(isinstance(argument, ast.Starred) for argument in call.args):
-                continue
-            given = [
-                *zip(signature_of(entry), call.args, strict=False),
-                *((k.arg, k.value) for k in call.keywords),
-            ]
-            texts: dict[Path, str] = {(name,): ast.unparse(node) for name, node in given if name in names}
-            if sizes := {path: text for path, text in texts.items() if _is_sizes(literal(text))}:
-                yield sizes
+        if not (isinstance(call.func, ast.Name) and call.func.id == getattr(entry, "__name__", None)):
+            continue
+        sizes: dict[ArgumentPath, str] = {}
+        for name, node in passed_arguments(call, entry).items():
+            text = ast.unparse(node)
+            if name not in vocabulary.DOWNLOADS and _is_sizes(literal(text)):
+                sizes[(name,)] = text
+        if sizes:
+            yield sizes
 
 
 def random_shapes(entry: Any) -> list[Shape]:
     """The shapes in calls such as `torch.randn(1, 3, 224, 224)`, with a batch of two."""
     shapes = []
     for call in _calls(entry):
-        if ast.unparse(call.func) in ("torch.rand", "torch.randn", "torch.ones", "torch.zeros"):
-            sizes = [literal(ast.unparse(argument)) for argument in call.args]
-            sizes = list(sizes[0]) if sizes and isinstance(sizes[0], list | tuple) else sizes
-            if len(sizes) > 1 and all(type(size) is int for size in sizes[1:]):
-                shapes.append((2, *sizes[1:]))
+        if ast.unparse(call.func) not in ("torch.rand", "torch.randn", "torch.ones", "torch.zeros"):
+            continue
+        sizes = [literal(ast.unparse(argument)) for argument in call.args]
+        if sizes and isinstance(sizes[0], list | tuple):
+            sizes = list(sizes[0])
+        if set(map(type, sizes[1:])) == {int}:
+            shapes.append((2, *sizes[1:]))
     return list(dict.fromkeys(reversed(shapes)))  # a demo comes last
 
 
