@@ -19,10 +19,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from depinplace.runtime.inputs import GuessError, build, make_inputs
-from depinplace.runtime.inputs.guess import guessing
-from depinplace.runtime.inputs.guess.guessing import guess
-from depinplace.runtime.inputs.guess.signatures import signature_of
+from depinplace.runtime.inputs import GuessError, build, guessing, make_inputs
+from depinplace.runtime.inputs.guessing import guess
+from depinplace.runtime.inputs.signatures import signature_of
 
 LIBRARIES = ("torchvision.models", "torchvision.ops", "timm.layers", "timm.models")
 

@@ -13,9 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from depinplace.runtime.inputs import GuessError, Recipe, SpecError, build, make_inputs
-from depinplace.runtime.inputs.guess import guessing
-from depinplace.runtime.inputs.guess.guessing import guess
+from depinplace.runtime.inputs import GuessError, Recipe, SpecError, build, guessing, make_inputs
+from depinplace.runtime.inputs.guessing import guess
 
 
 def guessed(entry, init=None, inputs=(), training=None, **namespace):
@@ -642,7 +641,7 @@ def test_flags_survive_a_shell():
 
 def test_same_in_another_process_and_without_dynamo():
     code = (
-        "import sys, torch; from depinplace.runtime.inputs.guess.guessing import guess\n"
+        "import sys, torch; from depinplace.runtime.inputs.guessing import guess\n"
         "print(guess(torch.nn.Bilinear, {}, None, [], training=None).flags, 'torch._dynamo' in sys.modules)"
     )
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "7"}

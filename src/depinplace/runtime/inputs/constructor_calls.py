@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from inspect import Parameter
 from typing import Any
 
-from depinplace.runtime.inputs.guess.signatures import signature_of
+from depinplace.runtime.inputs.signatures import signature_of
 from depinplace.runtime.python.patches import wrapped
 
 

@@ -17,7 +17,7 @@ from depinplace.protocol.programs import Entry
 from depinplace.runtime import inputs
 from depinplace.runtime.autograd import engine, modes
 from depinplace.runtime.autograd.tensors import storage_key
-from depinplace.runtime.inputs.guess import guessing
+from depinplace.runtime.inputs import guessing
 from depinplace.runtime.programs import importing
 
 if TYPE_CHECKING:

@@ -20,7 +20,7 @@ from depinplace.runtime.inputs.stand_ins import GuessedConfig
 
 def is_module_class(value: Any) -> bool:
     # Python 3.10 takes `list[int]` for a class, but `issubclass` refuses it.
-    return type(value) is not GenericAlias and inspect.isclass(value) and issubclass(value, nn.Module)
+    return not isinstance(value, GenericAlias) and inspect.isclass(value) and issubclass(value, nn.Module)
 
 
 def is_config_class(value: Any) -> bool:
@@ -47,7 +47,7 @@ class Definitions:
         return None
 
     def instances(self, kind: Any) -> list[str]:
-        if not inspect.isclass(kind) or kind is self.entry or type(kind) is GenericAlias:
+        if isinstance(kind, GenericAlias) or not inspect.isclass(kind) or kind is self.entry:
             return []
         if kind.__module__ in ("builtins", "typing") or kind.__module__.startswith("torch."):
             return []

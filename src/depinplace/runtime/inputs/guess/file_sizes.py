@@ -10,7 +10,7 @@ from typing import Any
 from depinplace.runtime.inputs.guess import vocabulary
 from depinplace.runtime.inputs.guess.candidate import ArgumentPath, Shape
 from depinplace.runtime.inputs.guess.parameters import literal
-from depinplace.runtime.inputs.guess.signatures import passed_arguments
+from depinplace.runtime.inputs.signatures import passed_arguments
 
 
 def sizes_passed_to(entry: Any) -> Iterator[dict[ArgumentPath, str]]:

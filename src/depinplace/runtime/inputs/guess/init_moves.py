@@ -22,9 +22,9 @@ from depinplace.runtime.inputs.guess.candidate import (
 from depinplace.runtime.inputs.guess.mismatch import numbers_in
 from depinplace.runtime.inputs.guess.parameters import Parameters, is_number, literal
 from depinplace.runtime.inputs.guess.reading import blamed_names, read
-from depinplace.runtime.inputs.guess.signatures import signature_of, takes_only_varargs
 from depinplace.runtime.inputs.guess.trial import TrialResult
 from depinplace.runtime.inputs.guess.vocabulary import W
+from depinplace.runtime.inputs.signatures import signature_of, takes_only_varargs
 from depinplace.runtime.inputs.stand_ins import MissingField
 
 _UNBLAMED = 6

@@ -25,7 +25,6 @@ from depinplace.runtime.inputs.guess.candidate import (
 )
 from depinplace.runtime.inputs.guess.definitions import Definitions, is_config_class
 from depinplace.runtime.inputs.guess.reading import functions_of, usage_of
-from depinplace.runtime.inputs.guess.signatures import required, signature_of
 from depinplace.runtime.inputs.guess.survey import shape_of
 from depinplace.runtime.inputs.guess.usage import Usage
 from depinplace.runtime.inputs.guess.vocabulary import (
@@ -38,6 +37,7 @@ from depinplace.runtime.inputs.guess.vocabulary import (
     W,
     matching,
 )
+from depinplace.runtime.inputs.signatures import required, signature_of
 from depinplace.runtime.inputs.stand_ins import GuessedConfig
 
 _ANYTHING = (*WIDTHS[:5], "None", "0.5", *FLAGS, f"[{W}, {W}]", SUBMODULE, "nn.Identity", ANY_TEXT, "0")

@@ -24,11 +24,11 @@ from depinplace.runtime.inputs.guess.offered import offered_inputs
 from depinplace.runtime.inputs.guess.parameters import Parameters
 from depinplace.runtime.inputs.guess.patience import Patience
 from depinplace.runtime.inputs.guess.polish import as_sequence, undone, with_distinct_sizes, without_flaws
-from depinplace.runtime.inputs.guess.signatures import signature_of
 from depinplace.runtime.inputs.guess.survey import Survey, survey
 from depinplace.runtime.inputs.guess.trial import TrialResult, Trials
 from depinplace.runtime.inputs.guess.uniform_sizes import uniform_candidates, with_uniform_init
 from depinplace.runtime.inputs.recipe import Recipe
+from depinplace.runtime.inputs.signatures import signature_of
 from depinplace.runtime.inputs.specs import float_dtype
 from depinplace.runtime.inputs.stand_ins import MissingField
 

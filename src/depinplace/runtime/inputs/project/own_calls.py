@@ -14,9 +14,9 @@ from keyword import iskeyword
 from typing import Any
 
 from depinplace.runtime.inputs.guess.candidate import ArgumentPath
-from depinplace.runtime.inputs.guess.signatures import passed_arguments
 from depinplace.runtime.inputs.guess.usage import name_of
 from depinplace.runtime.inputs.project.files import ProjectFile, ProjectFiles
+from depinplace.runtime.inputs.signatures import passed_arguments
 
 _MOST_DEPTH = 8
 _BUILTINS = {"dict", "list", "tuple", "range", "len", "int", "float", "max", "min", "sum"}

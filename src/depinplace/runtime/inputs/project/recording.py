@@ -6,9 +6,9 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from depinplace.runtime.inputs.constructor_calls import by_name, method_wrapped
-from depinplace.runtime.inputs.guess.signatures import signature_of
 from depinplace.runtime.inputs.guess.trial import FarEnough
 from depinplace.runtime.inputs.project.spelling import CannotSpell, Speller
+from depinplace.runtime.inputs.signatures import signature_of
 from depinplace.runtime.inputs.specs import scope
 
 _LONGEST_TEXT = 1500

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from depinplace.runtime.inputs.guess.signatures import signature_of
+from depinplace.runtime.inputs.signatures import signature_of
 
 _MOST_DEPTH = 6
 _MOST_WRITTEN_OUT = 16

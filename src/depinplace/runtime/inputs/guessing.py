@@ -10,10 +10,10 @@ from depinplace.runtime.inputs.guess.budget import Budget
 from depinplace.runtime.inputs.guess.isolation import isolated
 from depinplace.runtime.inputs.guess.offered import offered_inits
 from depinplace.runtime.inputs.guess.search import ArgumentSearch, Attempt
-from depinplace.runtime.inputs.guess.signatures import required
 from depinplace.runtime.inputs.guess.trial import Trials
 from depinplace.runtime.inputs.project.asking import ask_project
 from depinplace.runtime.inputs.recipe import GuessError, Recipe
+from depinplace.runtime.inputs.signatures import required
 from depinplace.runtime.inputs.specs import init_arguments
 
 ATTEMPTS = 4000
