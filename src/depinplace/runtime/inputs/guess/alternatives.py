@@ -1,5 +1,6 @@
 """Other values for one constructor argument, as a failure suggests them."""
 
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -26,6 +27,8 @@ _TYPE_NAMES = r"\b(int|float|str|list|tuple|bool|NoneType|GuessedConfig|PassThro
 _NO_SEQUENCE = r"not iterable|not subscriptable|has no len|unpack"
 _NO_MODULE = r"not callable|not a Module subclass|forward\(\)|__init__\(\)|<lambda>|Module"
 _WRONG_LENGTH = r"-dimensional weight|to match the convolution dimensions"
+_ONE_FOR_EACH_CHANNEL = r"shape '(\[[\d, ]+\])' is invalid for input of size 1$"
+_LONGEST_LIST = 12
 
 
 def alternatives(
@@ -117,6 +120,8 @@ def _asked_for(
         yield from (CONFIG, *MODULES[:3], *TENSORS, *parameters.defined.factories(name, usage)[:4])
     if result.says(r"\bTensor\b"):
         yield from TENSORS
+    if is_number(text) and (view := re.search(_ONE_FOR_EACH_CHANNEL, result.message)):
+        yield repr([literal(text)] * min(math.prod(literal(view[1])), _LONGEST_LIST))
     if result.says("ndarray"):
         yield f"{TENSORS[0]}.numpy()"
     if result.says("mapping"):
@@ -156,7 +161,7 @@ def _other_lists(items: list[Any], result: TrialResult) -> Iterator[tuple[float,
         _WRONG_LENGTH
     )
     for length in (count + 1, count - 1, 4, 5, 3, 6, 1, 8):
-        if 0 < length <= 12:
+        if 0 < length <= _LONGEST_LIST:
             yield 4 - 3 * about_length + 0.2 * abs(length - count), (items + items[-1:] * 8)[:length]
     yield 3, tuple(items)
     yield 3, items[0]

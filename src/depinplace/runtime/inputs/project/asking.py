@@ -50,6 +50,8 @@ def ask_project(
     """The first that runs. `init` and `inputs`, where given, are kept."""
     if not (is_module_class(entry) or inspect.isfunction(entry)):
         return None
+    if "<locals>" in entry.__qualname__:  # the project cannot name it
+        return None
     asker = _Asker(entry, namespace, training, ProjectFiles(entry, namespace, roots))
     with wrapped(socket, "getaddrinfo", _refuse_download):
         for sample in islice(asker.samples(), _MOST_SAMPLES):

@@ -108,9 +108,17 @@ def _is_factory(function: ast.FunctionDef, users: set[str]) -> bool:
     """Whether it returns what it builds. No other function of the project is called."""
     if _mentioned(function) & {"backward", "fit"}:
         return False
-    body = list(ast.walk(function))[1:]
+    body = list(_own_nodes(function))
     built = _depending_on(users, body)
     return any(isinstance(node, ast.Return) and _mentioned(node) & built for node in body)
+
+
+def _own_nodes(function: ast.AST) -> Iterator[ast.AST]:
+    """Without the insides of nested definitions, whose `return` is not the function's."""
+    for node in ast.iter_child_nodes(function):
+        yield node
+        if not isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield from _own_nodes(node)
 
 
 def _in_order(networks: list[Network]) -> list[Network]:
