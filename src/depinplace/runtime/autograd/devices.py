@@ -13,6 +13,7 @@ _constructors = private.fetch("utils._device._device_constructors")
 _is_autocast_on = torch.is_autocast_enabled  # fetched before the redirection replaces them
 _autocast_dtype = getattr(torch, "get_autocast_dtype", None)
 
+PARSE_TO: str = private.fetch("_C._nn._parse_to").__name__
 around_cuda_start = private.patcher("cuda._lazy_init")
 
 

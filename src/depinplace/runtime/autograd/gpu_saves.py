@@ -22,6 +22,8 @@ from depinplace.runtime.autograd.tensors import is_wrapper, tensors_in
 
 _COMPOSITE = private.fetch("_C.DispatchKey.CompositeImplicitAutograd")
 _destroy = private.fetch("library.Library._destroy")
+_caller_by_key = private.getter("ops.aten.lstm_cell.default._op_dk")
+_schema_of = private.getter("ops.aten.lstm_cell.default._schema")
 _GPU_OPERATOR = "depinplace.gpu_operator"  # in the metadata of a node
 
 
@@ -99,9 +101,9 @@ def _kernel(
     operator: Any, twin: Twin, before_saving: Callable[[], None], /, *args: Any, **kwargs: Any
 ) -> Any:
     with modes.no_torch_function():
-        result = operator._op_dk(_COMPOSITE, *args, **kwargs)
+        result = _caller_by_key(operator)(_COMPOSITE, *args, **kwargs)
         results = result if isinstance(result, tuple) else (result,)
-        names = [argument.name for argument in operator._schema.arguments]
+        names = [argument.name for argument in _schema_of(operator).arguments]
         arguments = dict(zip(names, args, strict=False)) | kwargs
         if not all(map(_is_in_plain_graph, results)) or not twin.is_chosen(arguments):
             return result

@@ -15,8 +15,7 @@ Node = Any
 next_sequence_number: Callable[[], int] = private.fetch("_C._autograd._get_sequence_nr")
 
 
-def sequence_number(node: Node) -> int:
-    return int(node._sequence_nr())
+sequence_number: Callable[[Node], int] = private.method("autograd.graph.Node._sequence_nr")
 
 
 def root_nodes(roots: Iterable[torch.Tensor]) -> list[Node]:

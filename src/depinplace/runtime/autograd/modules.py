@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
+import operator
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
+
+import torch
 
 from depinplace.runtime.autograd import private
 from depinplace.runtime.autograd.private import Around
@@ -22,21 +28,24 @@ def around_recurrent_cells(around: Around) -> ExitStack:
     return stack
 
 
-def buffers_of(module: Any) -> dict[str, Any]:
-    return _table(module, "_buffers")
+buffers_of: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
 
 
-def tensors_of(module: Any) -> dict[str, Any]:
-    """A module's own parameters and buffers."""
-    return _table(module, "_parameters") | buffers_of(module)
+def attributes_in(namespace: dict[str, Any]) -> dict[str, Any]:
+    """From a module's `__dict__`: what the user has set on it, with its layers, parameters and buffers.
+
+    It runs none of the module's code, and takes one whose constructor has not run yet.
+    """
+    found = {name: value for name, value in namespace.items() if name not in _bookkeeping()}
+    for table in ("_modules", "_parameters", "_buffers"):
+        if isinstance(namespace.get(table), dict):
+            found.update(namespace[table])
+    return found
 
 
-def members_of(module: Any) -> dict[str, Any]:
-    """A module's own layers, parameters and buffers."""
-    return _table(module, "_modules") | tensors_of(module)
-
-
-def _table(module: Any, name: str) -> dict[str, Any]:
-    """Runs none of the module's code, and takes one whose constructor has not run yet."""
-    table = object.__getattribute__(module, "__dict__").get(name)
-    return table if isinstance(table, dict) else {}
+@functools.cache
+def _bookkeeping() -> frozenset[str]:
+    """The attributes that every module has."""
+    bare = object.__new__(torch.nn.Module)
+    inspect.unwrap(torch.nn.Module.__init__)(bare)
+    return frozenset(vars(bare))

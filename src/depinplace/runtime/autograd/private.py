@@ -49,6 +49,12 @@ def getter(name: str) -> Callable[[Any], Any]:
     return operator.attrgetter(name.rpartition(".")[2])
 
 
+def method(name: str) -> Callable[[Any], Any]:
+    """For a method without arguments: `method("Tensor._use_count")(tensor)` is `tensor._use_count()`."""
+    fetch(name)
+    return operator.methodcaller(name.rpartition(".")[2])
+
+
 def patcher(name: str) -> Callable[[Around], AbstractContextManager[None]]:
     """`with patcher(name)(around)` turns the calls of a private function into `around(original, ...)`."""
     fetch(name)

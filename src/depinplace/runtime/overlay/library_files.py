@@ -18,10 +18,12 @@ def install(redirects: Redirects) -> None:
 
 
 def _torch(redirects: Redirects, torch: ModuleType) -> None:
-    redirects.redirect(torch.serialization, "_open_zipfile_writer_file", to_overwrite)
+    from depinplace.runtime.autograd.serialization import ZIP_WRITER  # imports torch
+
+    redirects.redirect(torch.serialization, ZIP_WRITER, to_overwrite)
     redirects.redirect(torch, "load", to_load)
     redirects.redirect(torch.jit, "load", to_load)
-    for scripted in (torch._C.ScriptModule, torch._C.ScriptFunction):
+    for scripted in (torch.ScriptModule, torch.ScriptFunction):
         redirects.redirect(scripted, "save", to_overwrite, 1)
         # A Python function in front makes it a method again.
         redirects.stack.enter_context(wrapped(scripted, "save", lambda save, *a, **k: save(*a, **k)))

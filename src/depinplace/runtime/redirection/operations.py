@@ -64,7 +64,7 @@ class _Redirect(TorchFunctionMode):
             return args[0].clone()
         if name == "record_stream":
             return None
-        if name == "_parse_to":  # `Module.to` asks what its arguments mean
+        if name == devices.PARSE_TO:  # `Module.to` asks what its arguments mean
             return self._parse_to(func, args, kwargs)
         if kwargs.get("pin_memory"):
             kwargs["pin_memory"] = False

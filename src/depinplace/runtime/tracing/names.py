@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from depinplace.runtime.autograd.internals import storage_key
-from depinplace.runtime.autograd.tensors import CONTAINERS, is_tensor, tensors_in
+from depinplace.runtime.autograd import modules
+from depinplace.runtime.autograd.tensors import CONTAINERS, is_tensor, storage_key, tensors_in
 from depinplace_codemods.facts.places import Site
 
 _DOTTED = re.compile(r"(?<![\w.])[^\W\d]\w*(?:\.[^\W\d]\w*)*")
@@ -30,18 +30,7 @@ def attributes(value: Any) -> dict[str, Any]:
         return {}
     if not issubclass(type(value), torch.nn.Module):
         return dict(own)
-    found = {name: item for name, item in own.items() if name not in _module_internals()}
-    for table in ("_modules", "_parameters", "_buffers"):
-        if isinstance(own.get(table), dict):
-            found.update(own[table])
-    return found
-
-
-@functools.cache
-def _module_internals() -> frozenset[str]:
-    bare = object.__new__(torch.nn.Module)
-    getattr(torch.nn.Module.__init__, "__wrapped__", torch.nn.Module.__init__)(bare)
-    return frozenset(vars(bare))
+    return modules.attributes_in(own)
 
 
 def visible(frame: FrameType, depth: int) -> Iterator[tuple[str, Any]]:
