@@ -25,7 +25,6 @@ from depinplace_codemods.source.tree import Function, Scope, remembered, remembe
 
 _NEW_TENSOR = Behaviour()
 _NO_TENSOR = Behaviour(returns_new=False)
-_PLAIN_DECORATORS = ("torch.", "builtins.", "abc.", "typing.")
 _PURE_MODULES = ("math", "einops", "time", "random")
 
 
@@ -49,6 +48,8 @@ def behaviour(project: Project, call: cst.Call) -> Behaviour:
         return _joined(_of_function(project, forward, use) for forward in forwards)
     if defined.installed_name(project, call.func) == "torch.utils.checkpoint.checkpoint" and call.args:
         return of_callable(project, call.args[0].value, Use(call, tuple(call.args[1:])))
+    if syntax.is_sliced(call.func):  # any part of a Sequential, or none
+        return _of_nested(project, defined.Item(call.func), use) | Behaviour(returns=_first(use))
     return of_callable(project, call.func, use)
 
 
@@ -173,7 +174,7 @@ def _of_installed(function: Installed, use: Use) -> Behaviour:
 
 def _of_function(project: Project, function: Function, use: Use) -> Behaviour:
     aliases = aliases_in(project, function)
-    if aliases is None or not _is_plain(project, function):
+    if aliases is None or not defined.has_plain_decorators(project, function):
         return _unknown(use)
 
     def arguments(memories: Iterable[Memory]) -> frozenset[cst.BaseExpression]:
@@ -195,15 +196,6 @@ def _of_function(project: Project, function: Function, use: Use) -> Behaviour:
         results_differ=all(_parts_differ(aliases, result) for result, _ in aliases.results),
         reaches_state=True,
     )
-
-
-def _is_plain(project: Project, function: Function) -> bool:
-    """A decorator such as `lru_cache` may change what a function does."""
-    for decorator in function.decorators if isinstance(function, cst.FunctionDef) else ():
-        named = decorator.decorator.func if isinstance(decorator.decorator, cst.Call) else decorator.decorator
-        if not defined.installed_name(project, named).startswith(_PLAIN_DECORATORS):
-            return False
-    return True
 
 
 def _parts_differ(aliases: Aliases, result: cst.BaseExpression) -> bool:

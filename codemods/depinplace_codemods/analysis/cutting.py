@@ -6,14 +6,16 @@ did not see, and for a path round the loop on which a gradient is used before it
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import libcst as cst
 
 from depinplace_codemods.analysis import definitions as defined
-from depinplace_codemods.analysis import flow, uses
+from depinplace_codemods.analysis import flow, optimizers, uses
 from depinplace_codemods.analysis.effects import BACKWARDS, Action, Event, effects_of, stepped_by
 from depinplace_codemods.analysis.references import Variables
-from depinplace_codemods.analysis.values import values
 from depinplace_codemods.edits import Obstacle
+from depinplace_codemods.facts.faults import Backward
 from depinplace_codemods.facts.training import Names, Parameters, Role, Training
 from depinplace_codemods.source import syntax
 from depinplace_codemods.source.project import Project
@@ -24,41 +26,71 @@ HOLDS = "every other step that the project can take clears its gradients first"
 
 
 def obstacle(
-    project: Project, training: Training, names: Names, call: cst.Call, kept: Parameters
+    project: Project, backward: Backward, names: Names, call: cst.Call, kept: Parameters
 ) -> Obstacle | None:
     """For a backward call that will give gradients only to the parameters `kept`."""
-    return _unseen_step(project, training, names, call) or _use_round_the_loop(project, names, call, kept)
-
-
-def _use_round_the_loop(project: Project, names: Names, call: cst.Call, kept: Parameters) -> Obstacle | None:
-    source = project.source_of(call)
-    loops = source.loops_around(call)
-    scope = source.scope(call)
-    # A function that holds no loop is taken to be called again.
-    body = loops[-1].body if loops else scope if isinstance(scope, cst.Module) else scope.body
-    events: list[Event] = []
-    for statement in getattr(body, "body", ()):
-        events += effects_of(project, names, statement).events
-    position = next((index for index, event in enumerate(events) if event.node is call), None)
-    if position is None:
-        return None
-    following = events[position + 1 :]
-    if loops or not isinstance(scope, cst.Module):
-        following += events[:position]
-    for index, use in enumerate(following):
-        is_cleared = any(earlier.clears_for(use) for earlier in following[:index])
-        if not is_cleared and _may_want_others(use, events[position], kept):
+    if step := _unseen_step(project, backward.training, names, call):
+        return step
+    for use in uses_of_leftovers(project, backward, names, call):
+        if not use.target.is_known or not use.target.parameters <= kept:
             return Obstacle("this may use a gradient that would be cut", project.site_of(use.node))
     return None
 
 
-def _may_want_others(use: Event, backward: Event, kept: Parameters) -> bool:
-    if use.action is not Action.USE:
-        return False
-    if use.target.is_known:
-        return not use.target.parameters <= kept
-    # The run has checked what follows the pass on every path, and `_unseen_step` checks the steps.
-    return use.optimizer is None and not use.branches <= backward.branches
+def uses_of_leftovers(
+    project: Project, backward: Backward, names: Names, node: cst.CSTNode
+) -> Iterator[Event]:
+    """The uses that may find the gradients as `node` leaves them: later in its function, or in any caller."""
+    yield from _uses_after(project, names, node)
+    names_at: dict[cst.CSTNode | None, Names] = {}
+    for frame, own_names in zip(backward.stack, backward.training.names, strict=False):
+        names_at[project[frame.site.unit].node_at(frame.site, cst.Call)] = own_names
+    for call in _calls_leading_to(project, project.source_of(node).scope(node)):
+        yield from _uses_after(project, names_at.get(call, {}), call)
+
+
+def _uses_after(project: Project, names: Names, node: cst.CSTNode) -> Iterator[Event]:
+    source = project.source_of(node)
+    scope = source.scope(node)
+    loops = source.loops_around(node)
+    everything = _events_in(project, names, scope if isinstance(scope, cst.Module) else scope.body)
+    # A function that holds no loop is taken to be called again.
+    one_round = _events_in(project, names, loops[-1].body) if loops else everything
+    before, own, after = _around(one_round, node)
+    if not own:
+        return
+    is_repeated = bool(loops) or not isinstance(scope, cst.Module)
+    for use in _uncleared([*after, *before] if is_repeated else after):
+        # The run has checked what follows on every path.
+        if use.target.is_known or not use.branches <= own[-1].branches:
+            yield use
+    if loops:
+        past_the_loop = _around(everything, node)[2]
+        yield from (use for use in _uncleared(past_the_loop) if use not in after)
+
+
+def _events_in(project: Project, names: Names, block: cst.CSTNode) -> list[Event]:
+    statements = getattr(block, "body", ())
+    return [event for statement in statements for event in effects_of(project, names, statement).events]
+
+
+def _around(events: list[Event], node: cst.CSTNode) -> tuple[list[Event], list[Event], list[Event]]:
+    """The events before a node, its own, and those after it."""
+    own = [index for index, event in enumerate(events) if node in (event.node, *event.calls)]
+    if not own:
+        return events, [], []
+    return events[: own[0]], events[own[0] : own[-1] + 1], events[own[-1] + 1 :]
+
+
+def _uncleared(events: list[Event]) -> Iterator[Event]:
+    for index, use in enumerate(events):
+        earlier = events[:index]
+        if use.action is not Action.USE or any(clear.clears_for(use) for clear in earlier):
+            continue
+        # Of what the run has not named, `_unseen_step` checks the steps, and a later pass has its own.
+        has_own_pass = any(event.action is Action.ADD for event in earlier)
+        if use.target.is_known or not (use.optimizer or has_own_pass):
+            yield use
 
 
 def _unseen_step(project: Project, training: Training, names: Names, call: cst.Call) -> Obstacle | None:
@@ -77,7 +109,7 @@ def _unseen_step(project: Project, training: Training, names: Names, call: cst.C
                 return Obstacle(
                     "this step did not run, and may want a gradient that would be cut", source.site_of(step)
                 )
-            if _is_one_of_several(project, optimizer) and (unbuilt := unbuilt_optimizers(project, training)):
+            if _is_one_of_several(project, optimizer) and (unbuilt := optimizers.unbuilt(project, training)):
                 reason = "this optimizer was not built, and may want a gradient that would be cut"
                 return Obstacle(reason, project.site_of(unbuilt[0]))
     return None
@@ -120,38 +152,15 @@ def _has_own_gradients(
 
 
 @remembered
-def _calls_leading_to(project: Project, scope: cst.CSTNode) -> set[cst.Call]:
-    found: set[cst.Call] = set()
+def _calls_leading_to(project: Project, scope: cst.CSTNode) -> list[cst.Call]:
+    found: list[cst.Call] = []
     pending, seen = [scope], {scope}
     while pending:
         function = pending.pop()
         for use in uses.callers(project, function).calls if isinstance(function, Function) else ():
-            found.add(use.call)
+            found.append(use.call)
             caller = project.source_of(use.call).scope(use.call)
             if caller not in seen:
                 seen.add(caller)
                 pending.append(caller)
-    return found
-
-
-def unbuilt_optimizers(project: Project, training: Training) -> list[cst.Call]:
-    """The calls in the program's own files that build an optimizer, and did not run."""
-    found = []
-    for unit in project.units_with("optim"):
-        for call in _constructions(project, project[unit]) if unit in project.loaded else ():
-            if (unit, project[unit].end(call)[0]) not in training.lines_built:
-                found.append(call)
-    return found
-
-
-@remembered
-def _constructions(project: Project, source: Source) -> list[cst.Call]:
-    found = []
-    for call in source.find(source.module, cst.Call):
-        if call.args and syntax.callee(call)[:1].isupper():
-            names = [
-                value.name for value in values(project, call.func) if isinstance(value, defined.Installed)
-            ]
-            if any(name.startswith("torch.optim.") and ".lr_scheduler." not in name for name in names):
-                found.append(call)
     return found

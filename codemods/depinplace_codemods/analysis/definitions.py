@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import libcst as cst
 from libcst import metadata
 
+from depinplace_codemods.analysis import reflection
 from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
@@ -48,7 +49,8 @@ class Item:
 Value = cst.CSTNode | Installed | Instance | Item | Unknown
 UNKNOWN = Unknown()
 ANYTHING: frozenset[Value] = frozenset([UNKNOWN])
-_REGISTERING = ("register_buffer", "register_parameter", "add_module", "register_module")
+_COMPUTED_NAME = "<computed>"
+_PLAIN_DECORATORS = ("torch.", "builtins.", "abc.", "typing.", "dataclasses.")
 
 
 def closure(start: Value, step: Callable[[Value], Iterable[Value] | None]) -> frozenset[Value]:
@@ -78,6 +80,8 @@ def step(project: Project, value: Value) -> Iterable[Value] | None:
             return _of_name(project, value)
         case cst.Attribute():
             return _of_attribute(project, value)
+        case cst.Subscript() if syntax.is_sliced(value):
+            return [value.value]
         case cst.Subscript():
             return [Item(value.value, _literal_index(value))]
         case cst.IfExp():
@@ -226,6 +230,8 @@ def field(project: Project, owners: Iterable[Value], attribute: cst.Attribute) -
             values += _member(project, project.source_of(owner), name) or [UNKNOWN]
         elif classes := classes_of(project, owner):
             stored = _stored_by_others(project, name) + _stored_by(project, classes, name)
+            if not stored or reflection.is_quoted(project, name):
+                values += _stored_by_computed_name(project, classes, name)
             values += stored or [UNKNOWN]
         elif syntax.dotted(owner if isinstance(owner, cst.Name) else None) != "None":
             values += [UNKNOWN, *_stored_by_others(project, name)]
@@ -336,21 +342,20 @@ def _stores(project: Project, own: cst.ClassDef) -> Iterator[tuple[str, list[Val
             yield node.value, stored_in(project, node) or [UNKNOWN]  # a dataclass's field has no value
         elif isinstance(node, cst.Attribute) and is_target(source, node) and self_class(project, node.value):
             yield node.attr.value, stored_in(project, node)
-        elif isinstance(node, cst.Call) and (registered := registration(node)):
-            yield registered[0], [registered[1]]
+        elif isinstance(node, cst.Call) and (registered := reflection.registration(node)):
+            yield reflection.literal(registered[0]) or _COMPUTED_NAME, [registered[1]]
 
 
-def registration(call: cst.Call) -> tuple[str, cst.BaseExpression] | None:
-    """The name and the value in `register_buffer("name", value)`, `setattr(owner, "name", value)` and the like."""
-    if syntax.callee(call) in _REGISTERING:
-        arguments = call.args
-    elif syntax.dotted(call.func) == "setattr":
-        arguments = call.args[1:]
-    else:
-        return None
-    if len(arguments) < 2 or not isinstance(arguments[0].value, cst.SimpleString):
-        return None
-    return arguments[0].value.raw_value, arguments[1].value
+def _stored_by_computed_name(project: Project, classes: Iterable[cst.ClassDef], name: str) -> list[Value]:
+    """`setattr(self, f"layer{i}", layer)`."""
+    found = []
+    for value in _stored_by(project, classes, _COMPUTED_NAME):
+        assert isinstance(value, cst.BaseExpression)
+        call = project.source_of(value).enclosing(project.source_of(value).parents[value], cst.Call)
+        registered = reflection.registration(call) if call else None
+        if registered and reflection.may_spell(registered[0], name):
+            found.append(value)
+    return [*found]
 
 
 @remembered
@@ -361,6 +366,9 @@ def _stored_by_others(project: Project, name: str) -> list[Value]:
         for attribute in source.attributes(name):
             if is_target(source, attribute) and not self_class(project, attribute.value):
                 values += stored_in(project, attribute)
+    for call in reflection.builtin_calls(project, "setattr") if reflection.is_quoted(project, name) else ():
+        if reflection.may_spell(call.args[1].value, name) and not self_class(project, call.args[0].value):
+            values.append(call.args[-1].value)
     return values
 
 
@@ -384,6 +392,15 @@ def _of_call(project: Project, call: cst.Call) -> list[Value] | None:
         assert isinstance(function, Function)
         values += results(project.source_of(function), function) or [UNKNOWN]
     return values
+
+
+def has_plain_decorators(project: Project, definition: Function | cst.ClassDef) -> bool:
+    """Any other decorator may change what it is given, as `lru_cache` does, or keep it, as a registry does."""
+    for decorator in () if isinstance(definition, cst.Lambda) else definition.decorators:
+        named = decorator.decorator.func if isinstance(decorator.decorator, cst.Call) else decorator.decorator
+        if not installed_name(project, named).startswith(_PLAIN_DECORATORS):
+            return False
+    return True
 
 
 def is_wrapper(function: Value) -> bool:

@@ -54,6 +54,7 @@ class Event:
     target: Reference
     node: cst.CSTNode
     branches: frozenset[cst.CSTNode]  # those that have to be taken for it to happen
+    calls: tuple[cst.Call, ...] = ()  # that lead from the statement to the node
     optimizer: cst.BaseExpression | None = None  # of a step
     spelling: str = ""
 
@@ -262,7 +263,7 @@ class _Reader:
         branches: set[cst.CSTNode] = set()
         for part in (*self._calls, node):
             branches |= self._project.source_of(part).branches_around(part)
-        event = Event(action, UNKNOWN, node, frozenset(branches))
+        event = Event(action, UNKNOWN, node, frozenset(branches), tuple(self._calls))
         if isinstance(of, Reference):
             self.effects.events.append(replace(event, target=of))
             return

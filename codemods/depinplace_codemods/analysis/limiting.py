@@ -11,17 +11,18 @@ from typing import NamedTuple
 
 import libcst as cst
 
-from depinplace_codemods.analysis import cutting, flow, uses
+from depinplace_codemods.analysis import cutting, flow, optimizers, uses
 from depinplace_codemods.analysis import definitions as defined
 from depinplace_codemods.analysis.effects import Action, Event, effects_of
 from depinplace_codemods.edits import Obstacle, Splice
-from depinplace_codemods.facts.places import Site
+from depinplace_codemods.facts.faults import Backward
 from depinplace_codemods.facts.training import Named, Names, Parameters, Role, Training
 from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
 
 _MOST_PARTS = 4
-_FREEZES = r"requires_grad_\((?!True\)|\))|\.requires_grad\s*=(?!=|\s*True\b)"
+_FREEZES = r"requires_grad_\((?!True\)|\))|(\.|Parameter\((?s:.){0,300}?)requires_grad\s*=(?!=|\s*True\b)"
+_CHANGES_GROUPS = r"""param_groups\s*(\.|\+?=(?!=))|(?<!\bin group)\[['"]params['"]\]"""
 
 
 class _Part(NamedTuple):
@@ -39,11 +40,12 @@ class Limit(NamedTuple):
 
 
 def limit(
-    project: Project, training: Training, names: Names, call: cst.Call, wanted: Parameters | None
+    project: Project, backward: Backward, names: Names, call: cst.Call, wanted: Parameters | None
 ) -> Limit | None:
     """`wanted` is what the run saw stepped after the call, if it has looked."""
     if syntax.keyword(call, "inputs") or any(argument.star for argument in call.args):
         return None
+    training = backward.training
     speller = _Speller(project, training, names, call)
     steps = [use for use in _next_uses(project, names, call) if _is_local_step(project, use, call)]
     parts: list[_Part] = []
@@ -58,7 +60,7 @@ def limit(
         return None
     may_be_frozen = bool(parameters & training.frozen) or _may_freeze(project)
     listed = _listed(list(dict.fromkeys(parts)), may_be_frozen)
-    return Limit(listed, parameters, cutting.obstacle(project, training, names, call, parameters))
+    return Limit(listed, parameters, cutting.obstacle(project, backward, names, call, parameters))
 
 
 def _may_freeze(project: Project) -> bool:
@@ -145,7 +147,7 @@ class _Speller:
 
     def _as_built(self, optimizer: str) -> list[_Part]:
         named = self._names[optimizer]
-        given = self._given_to(named.built_at)
+        given = self._given_to(named)
         if given is None:
             return []
         spelled = {name.value for name in self._project.source_of(given).find(given, cst.Name)}
@@ -166,21 +168,17 @@ class _Speller:
             named.parameters, candidates or self._candidates() if root not in self._varying else candidates
         )
 
-    def _given_to(self, built_at: Site | None) -> cst.BaseExpression | None:
+    def _given_to(self, optimizer: Named) -> cst.BaseExpression | None:
         """An optimizer's parameters, if the source shows them all in one place."""
         project = self._project
-        built = project[built_at.unit].node_at(built_at, cst.Call) if built_at else None
+        built = optimizers.construction(project, optimizer)
         given = syntax.argument(built, "params", 0) if built else None
-        if built is None or given is None or project.units_with("add_param_group"):
+        may_grow = project.units_with("add_param_group") or project.has_text("param_groups", _CHANGES_GROUPS)
+        if built is None or given is None or may_grow:
             return None
         source = project.source_of(built)
-        for other in cutting.unbuilt_optimizers(project, self._training):
-            is_rival = (
-                project.source_of(other) is source
-                and source.branches_around(built)
-                and source.scope(other) is source.scope(built)
-            )
-            if is_rival and source.code(other.args[0].value) != source.code(given.value):
+        for rival in optimizers.rivals(project, self._training, built):
+            if source.code(rival.args[0].value) != source.code(given.value):
                 return None
         return given.value
 

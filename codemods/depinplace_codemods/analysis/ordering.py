@@ -12,7 +12,7 @@ import libcst as cst
 from depinplace_codemods.analysis.effects import BACKWARDS, Action, Effects, Event, effects_of
 from depinplace_codemods.analysis.references import overlap
 from depinplace_codemods.edits import Change, Insert, Move
-from depinplace_codemods.facts.faults import Fault
+from depinplace_codemods.facts.faults import Backward, Fault
 from depinplace_codemods.facts.places import Site
 from depinplace_codemods.facts.training import Names, Training
 from depinplace_codemods.source import syntax
@@ -30,8 +30,12 @@ class Block:
     statements: Sequence[Statement]
     write: int  # indices into the statements
     backward: int
-    training: Training
+    facts: Backward
     names: Names
+
+    @property
+    def training(self) -> Training:
+        return self.facts.training
 
     def effects_of(self, node: cst.CSTNode) -> Effects:
         return effects_of(self.project, self.names, node)
@@ -74,12 +78,12 @@ def block_of(fault: Fault, project: Project) -> Block | None:
         if write.site.span != backward.site.span:
             training = fault.backward.training
             names = training.names[-outward] if outward <= len(training.names) else {}
-            return _common_block(project, write.site, backward.site, training, names)
+            return _common_block(project, write.site, backward.site, fault.backward, names)
     return None
 
 
 def _common_block(
-    project: Project, write: Site, backward: Site, training: Training, names: Names
+    project: Project, write: Site, backward: Site, facts: Backward, names: Names
 ) -> Block | None:
     source = project[write.unit]
     write_node, backward_node = source.first_node_at(write), source.first_node_at(backward)
@@ -90,7 +94,7 @@ def _common_block(
         for passing in source.statements_around(backward_node):
             if source.block_of(passing) is statements and passing is not writing:
                 indices = statements.index(writing), statements.index(passing)
-                return Block(project, source, statements, *indices, training, names)
+                return Block(project, source, statements, *indices, facts, names)
     return None
 
 
@@ -110,7 +114,9 @@ def is_update(fault: Fault, project: Project) -> bool:
     if block is None or fault.write is None or fault.write.operation == "backward":
         return False
     lines = block.source.line_range(block.statements[block.write])
-    return not any(frame.site.unit == block.source.unit and frame.site.line in lines for frame in fault.saved)
+    here = [frame.site for frame in fault.written if frame.site.unit == block.source.unit]
+    calls = {site.span for site in here if site.line in lines}
+    return calls.isdisjoint(frame.site.span for frame in fault.saved)
 
 
 def backward_call(fault: Fault, project: Project) -> cst.Call | None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import libcst as cst
 
@@ -126,10 +127,20 @@ class Sharing:
             for argument in uses.arguments_for(project, parameter, use):
                 if use.call not in refused_calls and (obstacle := self._at_call(use.call, argument.value)):
                     return obstacle
-        if callers.lost_at and self._fault.kind is not Kind.LEAF:
-            return self._obstacle(
-                f"`{name}` is an argument, and not all the callers are known", callers.lost_at
-            )
+        lost_at = callers.lost_at or self._unforeseen_caller(function, callers)
+        if lost_at and self._fault.kind is not Kind.LEAF:
+            return self._obstacle(f"`{name}` is an argument, and not all the callers are known", lost_at)
+        return None
+
+    def _unforeseen_caller(self, function: Function, callers: uses.Uses) -> cst.CSTNode | None:
+        """If the source does not show the call that ran, there may be more that it does not show."""
+        known = {use.call for use in callers.calls}
+        for inner, outer in pairwise(self._fault.written):
+            source = self._project[inner.site.unit]
+            node = source.first_node_at(inner.site)
+            call = self._project[outer.site.unit].node_at(outer.site, cst.Call)
+            if node and source.scope(node) is function and call not in known and not callers.is_shielded:
+                return call
         return None
 
     def _calls_that_ran(self) -> set[cst.CSTNode | None]:

@@ -10,6 +10,7 @@ import libcst as cst
 from libcst import metadata
 
 from depinplace_codemods.analysis import definitions as defined
+from depinplace_codemods.analysis import reflection
 from depinplace_codemods.analysis.definitions import definitions
 from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
@@ -36,6 +37,7 @@ class Use(NamedTuple):
 class Uses:
     calls: list[Use] = field(default_factory=list)
     lost_at: cst.CSTNode | None = None  # where it is handed to code that cannot be followed
+    is_shielded: bool = False  # calls were left out, see `calls_of`
 
 
 def accesses(project: Project, target: cst.CSTNode) -> list[cst.CSTNode]:
@@ -118,7 +120,38 @@ def attribute_reads(project: Project, name: str, owner: cst.ClassDef | None) -> 
                 continue
             if not family or _may_belong(project, attribute.value, family):
                 found.append(attribute)
+    for call in _lookups(project, name):
+        known = {
+            own
+            for value in definitions(project, call.args[0].value)
+            for own in defined.classes_of(project, value)
+        }
+        if known & family or (not known and reflection.is_quoted(project, name)):
+            found.append(call)
     return found
+
+
+def _lookups(project: Project, name: str) -> list[cst.Call]:
+    """The calls of `getattr` that may ask for a name."""
+    calls = reflection.builtin_calls(project, "getattr")
+    return [call for call in calls if reflection.may_spell(call.args[1].value, name)]
+
+
+@remembered
+def _children_lists(project: Project, owner: cst.ClassDef) -> list[cst.CSTNode]:
+    """`net.children()` and its kin, where `net` may be of this class."""
+    found: list[cst.CSTNode] = []
+    for method in operations.LIST_LAYERS:
+        for attribute in attribute_reads(project, method, owner):
+            if isinstance(attribute, cst.Attribute) and not _is_built_by_library(project, attribute.value):
+                call = project.parent(attribute)
+                found.append(call if isinstance(call, cst.Call) else attribute)
+    return found
+
+
+def _is_built_by_library(project: Project, expression: cst.BaseExpression) -> bool:
+    made = definitions(project, expression)
+    return all(isinstance(value, cst.Call) and defined.installed_name(project, value.func) for value in made)
 
 
 def _may_belong(project: Project, owner: cst.BaseExpression, family: frozenset[cst.ClassDef]) -> bool:
@@ -145,7 +178,11 @@ def references(project: Project, definition: cst.FunctionDef | cst.ClassDef) -> 
     if isinstance(owner, cst.ClassDef):
         return attribute_reads(project, definition.name.value, owner)
     scope = source.scopes.get(definition)
-    return _reads_of(project, scope[definition.name.value] if scope else (), definition.name)
+    found = _reads_of(project, scope[definition.name.value] if scope else (), definition.name)
+    for call in _lookups(project, definition.name.value):
+        if any(isinstance(value, cst.Module) for value in definitions(project, call.args[0].value)):
+            found.append(call)
+    return found
 
 
 @remembered_or(Uses([], cst.Pass()))
@@ -162,7 +199,11 @@ def callers_outside(project: Project, function: Function, shields: Callable[[cst
     if not isinstance(owner, cst.ClassDef) or name not in ("__init__", "__call__", "forward"):
         uses = calls_of(project, references(project, function), shields)
         is_operator = name.startswith("__") and name.endswith("__")
-        if is_operator or not project.can_read_all(name) or _is_looked_up(project, name):
+        if (
+            is_operator
+            or not project.can_read_all(name)
+            or not defined.has_plain_decorators(project, function)
+        ):
             uses.lost_at = uses.lost_at or function
         return uses
     built = _constructions(project, owner)
@@ -183,13 +224,9 @@ def _may_start_with(project: Project, call: cst.Call, initialiser: cst.FunctionD
 
 def _is_on_known_class(project: Project, node: cst.CSTNode) -> bool:
     """Every module has a `forward`. Only on `self`, `super()` or a class is it known to be this one's."""
-    assert isinstance(node, cst.Attribute)
+    if not isinstance(node, cst.Attribute):
+        return False
     return any(defined.classes_of(project, value) for value in definitions(project, node.value))
-
-
-def _is_looked_up(project: Project, name: str) -> bool:
-    """Whether the name stands in a string, as for `getattr(ops, "name")`."""
-    return bool(project.mentioning(name, rf"getattr\([^()]*['\"]{name}['\"]"))
 
 
 def _selves(project: Project, owner: cst.ClassDef) -> list[cst.CSTNode]:
@@ -206,7 +243,10 @@ def _selves(project: Project, owner: cst.ClassDef) -> list[cst.CSTNode]:
 def _constructions(project: Project, owner: cst.ClassDef) -> Uses:
     named = [node for heir in defined.heirs(project, owner) for node in references(project, heir)]
     uses = calls_of(project, named, lambda sequential: False)
-    if not project.can_read_all(owner.name.value):
+    is_registered = not all(
+        defined.has_plain_decorators(project, heir) for heir in defined.heirs(project, owner)
+    )
+    if is_registered or not project.can_read_all(owner.name.value):
         uses.lost_at = owner
     return uses
 
@@ -262,8 +302,16 @@ class _Follower:
     def _store(self, left: cst.CSTNode, is_shielded: bool | None = None) -> None:
         for target in syntax.targets(left):
             self.add(accesses(self._project, target), is_shielded)
+            if isinstance(target, cst.Attribute):
+                self._store_in_module(target.value, is_shielded)
+
+    def _store_in_module(self, owner: cst.BaseExpression, is_shielded: bool | None = None) -> None:
+        """A module hands out its layers without their names."""
+        if own := defined.self_class(self._project, owner):
+            self.add(_children_lists(self._project, own), is_shielded)
 
     def _found(self, call: cst.Call, arguments: Iterable[cst.Arg]) -> None:
+        self.uses.is_shielded |= self._is_shielded
         if not self._is_shielded:
             self.uses.calls.append(Use(call, tuple(arguments)))
 
@@ -339,16 +387,28 @@ class _Follower:
             self._found(call, call.args[1:])
             if name == "partial":
                 self.add([call])
-        elif installed.startswith("builtins.") and name in operations.INSPECTING_BUILTINS | {"super"}:
+        elif installed.startswith("builtins.") and name in operations.INSPECTING_BUILTINS | {
+            "super",
+            "getattr",
+        }:
             return
-        elif registered := defined.registration(call):
-            self.add(attribute_reads(project, registered[0], None))
-            if owner is not None and not defined.self_class(project, owner):
-                self._store(owner)
+        elif registered := reflection.registration(call):
+            if argument.value is registered[1]:
+                self._follow_registration(call, reflection.literal(registered[0]))
         elif owner is not None and syntax.callee(call) in operations.ADD_ONE | operations.ADD_MANY:
             self._store(owner)
         else:
             self._follow_into(call, argument)
+
+    def _follow_registration(self, call: cst.Call, name: str | None) -> None:
+        owner = reflection.owner_of(call)
+        if name is None:
+            self._lose(call)
+        elif defined.self_class(self._project, owner):
+            self._store_in_module(owner)
+        else:
+            self._store(owner)
+        self.add(attribute_reads(self._project, name, None) if name else ())
 
     def _follow_into(self, call: cst.Call, argument: cst.Arg) -> None:
         project = self._project

@@ -142,20 +142,64 @@ def members(project: Project, container: Value) -> list[Member]:
     """What a container is made with, and then what is added to it, in the order of the source."""
     assert isinstance(container, cst.CSTNode)
     found = [*_initial_members(project, container), *_added_members(project, container)]
-    own_branches = project.source_of(container).branches_around(container)
-    return [Member(member.value, member.branches - own_branches) for member in found]
+    own_branches = _conditions(project, container)
+    found = [Member(member.value, member.branches - own_branches) for member in found]
+    if all(_loses_nothing(project, node) for node in _names_of(project, container)):
+        return found
+    return [
+        Member(member.value, member.branches | {cst.Pass()}) for member in found
+    ]  # each on a branch of its own
+
+
+def _loses_nothing(project: Project, node: cst.CSTNode) -> bool:
+    """False if the code around a container's name may replace or remove a member."""
+    source = project.source_of(node)
+    part = source.parent(node)
+    if not isinstance(part, cst.Subscript | cst.Attribute) or part.value is not node:
+        return True
+    if isinstance(part, cst.Attribute) and part.attr.value in ("pop", "remove", "clear", "_modules"):
+        return False
+    return not defined.is_target(source, part)
+
+
+def _conditions(project: Project, node: cst.CSTNode) -> frozenset[cst.CSTNode]:
+    """The branches around a node, and the loops that may run no round."""
+    source = project.source_of(node)
+    loops = [loop for loop in source.loops_around(node) if not _runs(project, loop)]
+    return source.branches_around(node) | set(loops)
+
+
+def _runs(project: Project, loop: cst.For | cst.While | cst.CompFor) -> bool:
+    if isinstance(loop, cst.While):
+        return False
+    return all(_has_items(project, iterated) for iterated in values(project, loop.iter))
+
+
+def _has_items(project: Project, iterated: Value) -> bool:
+    if isinstance(iterated, cst.List | cst.Tuple):
+        return any(isinstance(element, cst.Element) for element in iterated.elements)
+    if (
+        not isinstance(iterated, cst.Call)
+        or syntax.dotted(iterated.func) != "range"
+        or len(iterated.args) != 1
+    ):
+        return False
+    counts = values(project, iterated.args[0].value)
+    return all(isinstance(count, cst.Integer) and count.evaluated_value > 0 for count in counts)
 
 
 def _member(project: Project, node: cst.CSTNode) -> Member:
-    return Member(node, project.source_of(node).branches_around(node))
+    return Member(node, _conditions(project, node))
 
 
 def _spread(project: Project, node: cst.BaseExpression) -> Iterator[Member]:
     """The members that `*node` stands for."""
     containers = [value for value in values(project, node) if not isinstance(value, cst.AugAssign)]
-    branches = project.source_of(node).branches_around(node)
+    branches = _conditions(project, node)
     for container in containers:
         own = branches
+        if syntax.is_sliced(node):
+            own |= {node}
         if len(containers) > 1 and isinstance(container, cst.CSTNode):
             own |= {container}
         if is_container(project, container):
@@ -176,7 +220,9 @@ def _initial_members(project: Project, container: cst.CSTNode) -> Iterator[Membe
         case cst.ListComp() | cst.SetComp() | cst.GeneratorExp() | cst.DictComp():
             made = container.value if isinstance(container, cst.DictComp) else container.elt
             member = _member(project, made)
-            yield Member(member.value, member.branches | set(container.for_in.ifs))
+            loop = container.for_in
+            is_sure = _runs(project, loop) and not loop.ifs and not loop.inner_for_in
+            yield member if is_sure else Member(member.value, member.branches | {loop})
         case cst.BinaryOperation():
             yield from _spread(project, container.left)
             if isinstance(container.operator, cst.Add):
@@ -202,16 +248,22 @@ def _constructor_members(project: Project, call: cst.Call) -> Iterator[Member]:
 
 def _added_members(project: Project, container: cst.CSTNode) -> Iterator[Member]:
     additions: list[tuple[cst.BaseExpression, bool]] = []
-    for target, value in syntax.bindings(project.parent(container) or container):
-        if value is container:
-            for node in [*uses.accesses(project, target), *_augmented(project, target)]:
-                additions += _addition(project, node)
+    for node in _names_of(project, container):
+        additions += _addition(project, node)
     additions.sort(key=lambda addition: project.source_of(addition[0]).start(addition[0]))
     home = project.source_of(container)
     for value, is_many in additions:
         elsewhere = project.source_of(value) is not home or home.scope(value) is not home.scope(container)
         for member in _spread(project, value) if is_many else [_member(project, value)]:
             yield Member(member.value, member.branches | {value}) if elsewhere else member
+
+
+def _names_of(project: Project, container: cst.CSTNode) -> Iterator[cst.CSTNode]:
+    """The uses of the variable or attribute that a container is assigned to."""
+    for target, value in syntax.bindings(project.parent(container) or container):
+        if value is container:
+            yield from uses.accesses(project, target)
+            yield from _augmented(project, target)
 
 
 def _augmented(project: Project, target: cst.BaseExpression) -> list[cst.CSTNode]:

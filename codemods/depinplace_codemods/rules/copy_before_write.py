@@ -27,13 +27,13 @@ def copy_before_write(fault: Fault, project: Project) -> Iterator[Edit]:
         statement = source.enclosing(node, cst.BaseSmallStatement) if node else None
         if node is None or statement is None:
             return
-        for target in _written(node, frame):
+        for target in _written(node, frame, depth):
             if isinstance(node, cst.Call) and not isinstance(statement, cst.Expr):
                 yield _copied_argument(fault, project, depth, node, target)
             yield from _rebinding(fault, project, depth, statement, syntax.base(target))
 
 
-def _written(node: cst.CSTNode, frame: Frame) -> list[cst.BaseExpression]:
+def _written(node: cst.CSTNode, frame: Frame, depth: int) -> list[cst.BaseExpression]:
     match node:
         case cst.Assign():
             return [target for target, _ in syntax.bindings(node) if isinstance(target, cst.Subscript)]
@@ -46,7 +46,8 @@ def _written(node: cst.CSTNode, frame: Frame) -> list[cst.BaseExpression]:
             arguments = [argument.value for argument in node.args if not argument.star]
             if frame.holders:
                 return [argument for argument in arguments if syntax.base_name(argument) in frame.holders]
-            return arguments[:1] if arguments and isinstance(arguments[0], cst.Call) else []
+            is_unnamed = bool(arguments) and isinstance(arguments[0], cst.Call)
+            return arguments[:1] if is_unnamed and depth == 0 else []
         case cst.Subscript():
             return [node]
     return []

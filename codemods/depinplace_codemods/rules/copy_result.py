@@ -32,6 +32,8 @@ def copy_result(fault: Fault, project: Project) -> Iterator[Edit]:
         return
     write_sites = {frame.site.span for frame in fault.written}
     is_known = fault.saved_result or fault.kind in (Kind.VIEW, Kind.EXPANDED)
+    if not is_known and not fault.saved_in_library and fault.saved and fault.saved[0].holders:
+        return  # the run has seen that it was an operand
     rank = Rank.COPY if is_known else Rank.LIKELY_COPY
     for depth, frame in enumerate(fault.saved):
         source = project[frame.site.unit]

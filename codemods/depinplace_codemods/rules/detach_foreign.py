@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import libcst as cst
 
-from depinplace_codemods.analysis import cutting, flow, recomputing
+from depinplace_codemods.analysis import cutting, flow, optimizers, recomputing
 from depinplace_codemods.analysis import definitions as defined
 from depinplace_codemods.analysis.effects import Action
 from depinplace_codemods.edits import Edit, Obstacle
@@ -31,7 +31,11 @@ def detach_foreign(fault: Fault, project: Project) -> Iterator[Edit]:
             continue
         spelled = ", ".join(dict.fromkeys(f"`{source.code(entry)}`" for entry in entries))
         is_own = all(_serves_only(project, entry, call) for entry in entries)
-        obstacle = cutting.obstacle(project, training, names, call, training.wanted | training.frozen)
+        obstacle = (
+            cutting.obstacle(project, fault.backward, names, call, training.wanted | training.frozen)
+            or optimizers.may_gain(project, training, names, among=None)
+            or optimizers.may_tie(project, names)
+        )
         yield Edit(
             tuple(source.suffix(entry, ".detach()") for entry in entries),
             f"detach {spelled}",

@@ -28,7 +28,7 @@ def gradients_first(fault: Fault, project: Project) -> Iterator[Edit]:
     source, line = block.source, block.statements[block.backward]
     if project.source_of(call).statement_of(call) is not line or not ordering.is_update(fault, project):
         return
-    limit = limiting.limit(project, block.training, block.names, call, block.training.wanted)
+    limit = limiting.limit(project, block.facts, block.names, call, block.training.wanted)
     start = _earliest_place(block, fault, loss)
     if limit is None or start is None:
         return

@@ -18,7 +18,7 @@ def limit_backward(fault: Fault, project: Project) -> Iterator[Edit]:
     training = fault.backward.training
     if training.needs_saved or not training.names:
         return
-    if limit := limiting.limit(project, training, training.names[0], call, training.wanted):
+    if limit := limiting.limit(project, fault.backward, training.names[0], call, training.wanted):
         yield Edit(
             (limit.added_to(project, call),),
             "limit the backward pass to the parameters it is for",

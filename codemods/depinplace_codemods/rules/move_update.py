@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import libcst as cst
 
-from depinplace_codemods.analysis import cutting, limiting, ordering
+from depinplace_codemods.analysis import cutting, limiting, optimizers, ordering
 from depinplace_codemods.analysis.effects import Action, Effects, total
 from depinplace_codemods.analysis.limiting import Limit
 from depinplace_codemods.analysis.ordering import Block
@@ -49,7 +49,7 @@ class _BackwardFirst:
         self._block, self._passes, self._is_limited = block, passes, is_limited
         self._source = block.source
         self._limits: dict[cst.Call, Limit] = {}
-        self._obstacle: Obstacle | None = None
+        self._obstacle = optimizers.may_share(block.project, block.training, block.names)
 
     def edits(self) -> Iterator[Edit]:
         block = self._block
@@ -86,7 +86,7 @@ class _BackwardFirst:
         call = passes[0].node
         if not isinstance(call, cst.Call) or statement not in block.project.source_of(call).ancestors(call):
             return effects
-        limit = limiting.limit(block.project, block.training, block.names, call, wanted)
+        limit = limiting.limit(block.project, block.facts, block.names, call, wanted)
         if limit is None:
             return effects
         self._limits[call] = limit
@@ -194,7 +194,8 @@ def _swaps(block: Block) -> Iterator[Edit]:
         moved.remove(start)
         start += 1
     changes = ordering.brought_up(block.source, block.statements, moved, start)
-    obstacle = _swap_obstacle(block, earlier, later)
+    obstacle = optimizers.may_share(block.project, block.training, block.names)
+    obstacle = obstacle or _swap_obstacle(block, earlier, later)
     edit = Edit(
         changes,
         "update the other network first",
@@ -223,11 +224,10 @@ def _swap_obstacle(block: Block, earlier: Effects, later: Effects) -> Obstacle |
                 return Obstacle(
                     "this may clear gradients that another step wants", block.project.site_of(clear.node)
                 )
-    following = total(block.effects[block.update_end() + 1 :]).events
-    for index, use in enumerate(following):
-        is_leftover = use.action is Action.USE and overlap(use.target.at_most, stepped)
-        if is_leftover and not any(clear.clears_for(use) for clear in following[:index]):
-            return Obstacle(
-                "this may use the gradients that the updates leave behind", block.project.site_of(use.node)
-            )
+    last_use = later.does(Action.USE)[-1]
+    end = last_use.calls[0] if last_use.calls else last_use.node
+    for use in cutting.uses_of_leftovers(block.project, block.facts, block.names, end):
+        if overlap(use.target.at_most, stepped):
+            reason = "this may use the gradients that the updates leave behind"
+            return Obstacle(reason, block.project.site_of(use.node))
     return None

@@ -36,7 +36,7 @@ def split_loop(fault: Fault, project: Project) -> Iterator[Edit]:
         split -= 1
     header = source.lines[source.start(loop)[0] - 1 : source.outer_end(loop.iter)[0]]
     again = Insert(source.unit, source.first_line(block.statements[split]), True, tuple(header))
-    limit = limiting.limit(project, block.training, block.training.names[0], call, block.training.wanted)
+    limit = limiting.limit(project, block.facts, block.training.names[0], call, block.training.wanted)
     if limit is None:
         return
     yield Edit(

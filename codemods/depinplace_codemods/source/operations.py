@@ -108,6 +108,8 @@ ADD_ONE = _names("add_module append appendleft insert register_module setdefault
 ADD_MANY = _names("extend update")
 # Methods by which a container hands out its items.
 READ_ITEMS = _names("children copy get items modules named_children named_modules pop values")
+# Those by which a module hands out its layers.
+LIST_LAYERS = ("children", "named_children", "modules", "named_modules", "_modules")
 # Built-in functions that neither keep nor change their arguments, and return no part of them.
 INSPECTING_BUILTINS = _names("""
     abs all any bool callable float format hasattr id int isinstance issubclass len print range repr round str sum type

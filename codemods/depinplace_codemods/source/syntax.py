@@ -98,6 +98,11 @@ def has_slice(item: cst.Subscript) -> bool:
     return not isinstance(index, cst.Index) or isinstance(index.value, cst.Ellipsis | cst.Comparison)
 
 
+def is_sliced(node: cst.CSTNode) -> bool:
+    """`a[i:j]`, which is the same kind of thing as `a`."""
+    return isinstance(node, cst.Subscript) and [type(each.slice) for each in node.slice] == [cst.Slice]
+
+
 def targets(node: cst.CSTNode) -> Iterator[cst.BaseExpression]:
     """The single targets in an assignment's left side."""
     if isinstance(node, cst.Tuple | cst.List):

@@ -1,0 +1,180 @@
+"""What the optimizers may hold in other configurations than the run's.
+
+The run shows which parameters each one has. An option may give it more, or make two networks share a part.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import libcst as cst
+
+from depinplace_codemods.analysis import definitions as defined
+from depinplace_codemods.analysis import flow
+from depinplace_codemods.analysis.values import values
+from depinplace_codemods.edits import Obstacle
+from depinplace_codemods.facts.training import Named, Names, Parameters, Role, Training
+from depinplace_codemods.source import syntax
+from depinplace_codemods.source.project import Project
+from depinplace_codemods.source.spelling import Source
+from depinplace_codemods.source.tree import remembered
+
+_HOLDING = (Role.NETWORK, Role.PARAMETER, Role.PARAMETER_LIST)
+
+
+def construction(project: Project, optimizer: Named) -> cst.Call | None:
+    site = optimizer.built_at
+    return project[site.unit].node_at(site, cst.Call) if site else None
+
+
+def unbuilt(project: Project, training: Training) -> list[cst.Call]:
+    """The calls in the program's own files that build an optimizer, and did not run."""
+    found = []
+    for unit in project.units_with("optim"):
+        for call in _constructions(project, project[unit]) if unit in project.loaded else ():
+            if (unit, project[unit].end(call)[0]) not in training.lines_built:
+                found.append(call)
+    return found
+
+
+@remembered
+def _constructions(project: Project, source: Source) -> list[cst.Call]:
+    found = []
+    for call in source.find(source.module, cst.Call):
+        if call.args and syntax.callee(call)[:1].isupper():
+            names = [
+                value.name for value in values(project, call.func) if isinstance(value, defined.Installed)
+            ]
+            if any(name.startswith("torch.optim.") and ".lr_scheduler." not in name for name in names):
+                found.append(call)
+    return found
+
+
+def rivals(project: Project, training: Training, built: cst.Call) -> list[cst.Call]:
+    """The optimizers that another branch may build in the place of this one."""
+    source = project.source_of(built)
+    if not source.branches_around(built):
+        return []
+    beside = [other for other in unbuilt(project, training) if project.source_of(other) is source]
+    return [other for other in beside if source.scope(other) is source.scope(built)]
+
+
+def may_gain(project: Project, training: Training, names: Names, among: Parameters | None) -> Obstacle | None:
+    """Where an option may give an optimizer a parameter that it lacked in the run. `among` narrows the question."""
+    for optimizer in names.values():
+        for mention in _optional_mentions(project, training, optimizer):
+            gained = _parameters_meant(names, mention) - optimizer.parameters - training.frozen
+            if gained if among is None else gained & among:
+                reason = f"an option may give `{syntax.dotted(mention)}` to another optimizer"
+                return Obstacle(reason, project.site_of(mention))
+    return None
+
+
+def may_share(project: Project, training: Training, names: Names) -> Obstacle | None:
+    """Where an option may make two optimizers step one parameter."""
+    optimizers = [named.parameters for named in names.values() if named.role is Role.OPTIMIZER]
+    return may_gain(project, training, names, frozenset().union(*optimizers)) or may_tie(project, names)
+
+
+def _optional_mentions(
+    project: Project, training: Training, optimizer: Named
+) -> Iterator[cst.BaseExpression]:
+    """The names that reach an optimizer's list of parameters only through a branch."""
+    built = construction(project, optimizer)
+    if built is None or not built.args:
+        return
+    source = project.source_of(built)
+    own_branches = source.branches_around(built)
+    parts: list[cst.CSTNode] = [call.args[0] for call in (built, *rivals(project, training, built))]
+    parts += _statements_building(source, built.args[0])
+    for other in project.mentioning("add_param_group"):
+        parts += [argument for call in other.method_calls("add_param_group") for argument in call.args]
+    for part in parts:
+        home = project.source_of(part)
+        for node in home.find(part, cst.BaseExpression):
+            is_optional = (
+                home.scope(node) is not source.scope(built) or home.branches_around(node) - own_branches
+            )
+            if is_optional and _is_whole_path(home, node):
+                yield node
+
+
+def _statements_building(source: Source, given: cst.Arg) -> list[cst.CSTNode]:
+    """Those that assign or extend the lists in an optimizer's argument."""
+    lists = {
+        syntax.dotted(node) for node in source.find(given, cst.BaseExpression) if not _is_owner(source, node)
+    }
+    found: list[cst.CSTNode] = []
+    for statement in flow.earlier_statements(source, given):
+        for line in reversed(source.find(statement, cst.BaseSmallStatement)):
+            if not lists.isdisjoint(_changed_by(line)):
+                found.append(line)
+                parts = source.find(line, cst.BaseExpression)
+                lists.update(syntax.dotted(node) for node in parts if not _is_owner(source, node))
+    return found
+
+
+def _changed_by(statement: cst.BaseSmallStatement) -> set[str]:
+    changed: list[cst.BaseExpression | None] = [target for target, _ in syntax.bindings(statement)]
+    if isinstance(statement, cst.AugAssign):
+        changed.append(statement.target)
+    if isinstance(statement, cst.Expr) and isinstance(statement.value, cst.Call):
+        changed.append(syntax.receiver(statement.value))
+    return {syntax.base_name(target) or "" for target in changed if target} - {""}
+
+
+def _is_owner(source: Source, node: cst.CSTNode) -> bool:
+    return isinstance(source.parent(node), cst.Attribute)
+
+
+def _is_whole_path(source: Source, node: cst.BaseExpression) -> bool:
+    """`self.encoder` in `self.encoder.parameters()`, and neither `self` nor the method."""
+    parent = source.parent(node)
+    if syntax.dotted(node) is None or isinstance(parent, cst.Call):
+        return False
+    if isinstance(parent, cst.Attribute):
+        return parent.value is node and isinstance(source.parent(parent), cst.Call)
+    return True
+
+
+def _parameters_meant(names: Names, node: cst.BaseExpression) -> Parameters:
+    """The run has names for one frame. In another, `self.encoder` is taken for any attribute of that name."""
+    path = syntax.dotted(node) or ""
+    if path in names:
+        return names[path].parameters if names[path].role in _HOLDING else frozenset()
+    return _parameters_under(names, path.partition(".")[2])
+
+
+def _parameters_under(names: Names, attribute: str) -> Parameters:
+    found: set[int] = set()
+    for path, named in names.items():
+        if named.role in _HOLDING and (path == attribute or path.endswith(f".{attribute}")):
+            found |= named.parameters
+    return frozenset(found)
+
+
+def may_tie(project: Project, names: Names) -> Obstacle | None:
+    """Where a branch puts an existing network or parameter in the place of a new one."""
+    words = {syntax.last_name(path) for path, named in names.items() if named.role in _HOLDING}
+    for word in sorted(words):
+        for unit in filter(project.loaded.__contains__, project.units_with(word)):
+            source = project[unit]
+            for node in (*source.attributes(word), *source.occurrences(word)):
+                if source.branches_around(node) and _replaces_another(project, names, node):
+                    reason = f"an option may share `{syntax.dotted(node)}` between two networks"
+                    return Obstacle(reason, source.site_of(node))
+    return None
+
+
+def _replaces_another(project: Project, names: Names, node: cst.BaseExpression) -> bool:
+    parent = project.parent(node)
+    if not isinstance(parent, cst.IfExp | cst.Assign) or not (shared := _parameters_meant(names, node)):
+        return False
+    if isinstance(parent, cst.IfExp):
+        other = parent.orelse if node is parent.body else parent.body
+        is_made = isinstance(other, cst.Call) and node is not parent.test
+        is_wrapped = defined.definitions(project, other) == defined.definitions(project, node)
+        return is_made and not is_wrapped
+    target = parent.targets[0].target
+    attribute = target.attr.value if isinstance(target, cst.Attribute) else syntax.dotted(target)
+    return attribute is not None and not _parameters_under(names, attribute) <= shared
