@@ -1,0 +1,183 @@
+"""Breaks the training loops in healthy_loops/ in the ways people do, and scores the repairs.
+
+    python benchmarks/loops.py [--only sac] [--keep FOLDER]
+
+A broken loop has up to two meanings, and neither comes from depinplace. One is the healthy loop. The other is
+the broken loop as written: with every graph retained, and a copy of all that is saved for backward.
+"""
+
+import argparse
+import ast
+import contextlib
+import itertools
+import random
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
+
+import mistakes
+import oracle
+import warm
+from depinplace import pipeline
+from depinplace.report.public import Report
+from depinplace.targets.servers import Servers
+from depinplace.targets.target import Request
+from mutations import blanket_rewrite
+from scoring import Tally, anomaly_output
+
+_HEALTHY = Path(__file__).resolve().parent / "healthy_loops"
+_PAIRS_PER_LOOP = 2
+_FREED_GRAPH = "through the graph a second time"
+_AUTOGRAD_ERROR = re.compile(f"{_FREED_GRAPH}|modified by an inplace|in an in-place|[Ii]nference tensor")
+
+
+@dataclass(frozen=True)
+class BrokenLoop:
+    name: str
+    kind: str
+    tree: ast.Module
+    healthy: dict  # what the oracle sees of the loop before it was broken
+
+    @property
+    def source(self) -> str:
+        return ast.unparse(self.tree) + "\n"
+
+
+def error_of(tree: ast.Module) -> str:
+    """What autograd says to the program, or "" if it runs or fails for another reason."""
+    try:
+        oracle.execute(ast.unparse(tree))
+    except Exception as error:
+        return str(error) if _AUTOGRAD_ERROR.search(str(error)) else ""
+    return ""
+
+
+def broken_once(tree: ast.Module) -> Iterator[tuple[str, ast.Module]]:
+    for mistake in mistakes.MISTAKES:
+        kind = mistake.__name__.replace("_", " ")
+        for changed in mistakes.variants(tree, mistake):
+            error = error_of(changed)
+            if error:
+                yield kind, changed
+            if _FREED_GRAPH in error and error_of(retaining := mistakes.retaining_graphs(changed)):
+                yield kind, retaining
+
+
+def broken_twice(singles: list[tuple[str, ast.Module]], rng: random.Random) -> Iterator[ast.Module]:
+    """Adds to a broken loop a mistake of another kind, which also breaks the healthy loop."""
+    kinds = {kind for kind, _ in singles}
+    for kind, tree in rng.sample(singles, len(singles)):
+        for mistake in rng.sample(mistakes.MISTAKES, len(mistakes.MISTAKES)):
+            if mistake.__name__.replace("_", " ") not in kinds - {kind}:
+                continue
+            if failing := list(filter(error_of, mistakes.variants(tree, mistake))):
+                yield rng.choice(failing)
+                break
+
+
+def broken_loops(path: Path) -> Iterator[BrokenLoop]:
+    tree = ast.parse(path.read_text())
+    healthy = oracle.observe(path.read_text())
+    singles = list(broken_once(tree))
+    pairs = itertools.islice(broken_twice(singles, random.Random(path.stem)), _PAIRS_PER_LOOP)
+    distinct = {}
+    for kind, changed in (*singles, *zip(itertools.repeat("two mistakes"), pairs)):
+        distinct.setdefault(ast.unparse(changed), (kind, changed))
+    for number, (kind, changed) in enumerate(distinct.values(), 1):
+        yield BrokenLoop(f"{path.stem}-{number}", kind, changed, healthy)
+
+
+def score(source: str, meanings: list[dict], context=contextlib.nullcontext) -> str:
+    with context():
+        seen = oracle.attempt(source)
+    if seen is None:
+        return "fails"
+    return "right" if any(not oracle.difference(seen, meaning) for meaning in meanings) else "wrong"
+
+
+def run_tool(source: str, servers: Servers, repair: bool) -> tuple[Report, str]:
+    """Returns the report, and the source that is left. The oracle runs with another seed."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        script = Path(oracle.SCRIPT)
+        script.write_text(source)
+        job = pipeline.Job(Request(path=oracle.SCRIPT, seed=1), repair, unsafe_fixes=True)
+        return pipeline.perform(job, shared=servers), script.read_text()
+
+
+def is_safe(report: Report) -> bool:
+    return all(finding.repair.safe for finding in report.findings if finding.repair)
+
+
+def verdict(report: Report, repaired: str, healthy: dict, as_written: dict | None) -> str:
+    """A safe repair promises the loop as written. An unsafe one may also restore the healthy loop."""
+    if report.exit_code:
+        return "declined"
+    meanings = [as_written] if as_written else []
+    if not as_written or not is_safe(report):
+        meanings.append(healthy)
+    return "right" if score(repaired, meanings) == "right" else "wrong"
+
+
+def lines_named(report: Report) -> set[int]:
+    lines = set()
+    for finding in report.findings:
+        for place in filter(None, (finding.write, finding.saved, finding.backward)):
+            lines.add(place.line)
+    return lines
+
+
+def measure(loop: BrokenLoop, servers: Servers, tally: Tally, keep: Path | None) -> None:
+    as_written = oracle.attempt(ast.unparse(mistakes.retaining_graphs(loop.tree)), as_written=True)
+    meanings = list(filter(None, (loop.healthy, as_written)))
+    report, repaired = run_tool(loop.source, servers, repair=True)
+    result = verdict(report, repaired, loop.healthy, as_written)
+    manner = "plain" if is_safe(report) else "unsafe"
+    if "saved_tensors_hooks" in report.diff:
+        manner = "wrapped"
+
+    allowing = torch.autograd.graph.allow_mutation_on_saved_tensors
+    tally.add("depinplace", result)
+    tally.add(f"depinplace on '{loop.kind}'", result)
+    if result == "right":
+        tally.add("its right repairs", manner)
+    tally.add("blanket rewrite", score(blanket_rewrite(loop.source), meanings))
+    tally.add("allow_mutation_on_saved_tensors", score(loop.source, meanings, allowing))
+    if blamed := mistakes.blamed_lines(loop.tree):
+        printed = anomaly_output(lambda: oracle.execute(loop.source))
+        shown = set(map(int, re.findall(r'"<program>", line (\d+)', printed)))
+        tally.add("detect_anomaly names a changed line", bool(blamed & shown))
+        tally.add("depinplace names a changed line", bool(blamed & lines_named(report)))
+
+    print(f"{result:9}{manner:8}{loop.name} ({loop.kind}; {report.runs} runs)", flush=True)
+    if keep:
+        keep.mkdir(parents=True, exist_ok=True)
+        (keep / f"{loop.name}.py").write_text(loop.source)
+        (keep / f"{loop.name}.txt").write_text(f"{report}\n{report.diff}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--only", default="", help="a regular expression for the broken loops, as in `sac-3`")
+    parser.add_argument("--keep", type=Path, help="a folder for the broken loops and their reports")
+    options = parser.parse_args()
+    tally = Tally()
+    with warm.servers() as servers:
+        for path in sorted(_HEALTHY.glob("*.py")):
+            chosen = [loop for loop in broken_loops(path) if re.search(options.only, loop.name)]
+            if chosen:
+                report, _ = run_tool(path.read_text(), servers, repair=False)
+                tally.add_healthy("healthy loops", path.stem, report)
+            for loop in chosen:
+                measure(loop, servers, tally, options.keep)
+    print(tally)
+
+
+if __name__ == "__main__":
+    main()
