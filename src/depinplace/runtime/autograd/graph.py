@@ -13,9 +13,8 @@ Node = Any
 
 # Each thread numbers its nodes in the order in which it makes them.
 next_sequence_number: Callable[[], int] = private.fetch("_C._autograd._get_sequence_nr")
-
-
-sequence_number: Callable[[Node], int] = private.method("autograd.graph.Node._sequence_nr")
+# Every node has the method, but only a newer torch declares it on the abstract `Node`.
+sequence_number: Callable[[Node], int] = private.method("_C._FunctionBase._sequence_nr")
 
 
 def root_nodes(roots: Iterable[torch.Tensor]) -> list[Node]:

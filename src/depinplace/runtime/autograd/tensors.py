@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -25,7 +26,7 @@ set_data = private.fetch("Tensor.data").__set__  # fetched before the tracer rep
 
 _gradient_hooks = private.getter("Tensor._backward_hooks")
 _tensor_owners = private.optional("Tensor._use_count")
-_storage_owners = private.fetch("_C._storage_Use_Count")
+_storage_owners = private.optional("_C._storage_Use_Count")
 _dispatch_keys = private.fetch("_C._dispatch_keys")
 _PYTHON_KEY = private.fetch("_C.DispatchKey.Python")
 
@@ -76,14 +77,19 @@ def is_newest(tensor: torch.Tensor) -> bool:
 
 def has_other_owners(gradient: torch.Tensor) -> bool:
     """For the argument of a Python backward. The engine and Python account for three references."""
-    if _tensor_owners is None:  # it may have, and repeating the pass shows whether that matters
+    if not (
+        _tensor_owners and _storage_owners
+    ):  # it may have, and repeating the pass shows whether that matters
         return True
     return bool(_tensor_owners(gradient) + _storage_owners(storage_key(gradient)) > 3)
 
 
 def has_storage_to_itself(tensor: torch.Tensor) -> bool:
     """The storage's own Python object accounts for one reference."""
-    return bool(_storage_owners(storage_key(tensor)) <= 2)
+    key = storage_key(tensor)
+    if _storage_owners is None:  # torch 2.3
+        return not any(is_tensor(o) and o is not tensor and storage_key(o) == key for o in gc.get_objects())
+    return bool(_storage_owners(key) <= 2)
 
 
 def has_hooks(tensor: torch.Tensor) -> bool:
