@@ -21,10 +21,9 @@ def traced(outcome: Outcome) -> Iterator[None]:
         outcome.process.device = str(this.roots[0].device) if this.roots else outcome.process.device
         yield
 
-    sites = Sites()
-    tracing = Tracing(sites, outcome, for_repair=False)
+    tracing = Tracing(Sites(), outcome, for_repair=False)
     try:
-        with sites.anchored(), tracing.active(TracePlan()), events.on_backward(count):
+        with tracing.active(TracePlan()), events.on_backward(count):
             yield
     finally:
         tracing.fill_in()

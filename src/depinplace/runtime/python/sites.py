@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import functools
-import inspect
 import linecache
 import os
 import re
@@ -26,7 +25,6 @@ _PACKAGE = str(Path(__file__).resolve().parents[2])
 _CELL = re.compile(r"(.*\.ipynb):cell (\d+)", re.DOTALL | re.IGNORECASE)
 _KERNEL_CELL = re.compile(r"<ipython-input-|.*[/\\]ipykernel_\d+[/\\]|<stdin>|<python-input-")
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
-_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def cell_filename(unit: Unit) -> str:
@@ -105,23 +103,6 @@ class Sites:
         self._by_sites: dict[tuple[Site, ...], CallPath] = {}
         self._positions: dict[int, tuple[CodeType, list[tuple[int | None, ...]]]] = {}
         self._handed_over: tuple[FrameType, Callable[[], object]] | None = None
-        self._anchor: FrameType | None = None
-
-    @contextmanager
-    def anchored(self) -> Iterator[None]:
-        """Ends each walk at the function that enters the block: its callers stand still while it runs.
-
-        Under pytest they are most of the stack. A generator will not do, as anyone may resume it.
-        """
-        for frame in outward(sys._getframe(1)):
-            if not frame.f_code.co_flags & _RESUMABLE and not is_machinery(frame.f_code.co_filename):
-                self._anchor = frame
-                break
-        try:
-            yield
-        finally:
-            self._anchor = None
-            self._by_instructions.clear()
 
     @contextmanager
     def continued_on_other_threads(
@@ -148,7 +129,7 @@ class Sites:
 
     def current(self) -> CallPath:
         # Runs for every operator that saves. Code objects hash slowly, so they go by id, kept alive in _positions.
-        units, foreign, anchor = self.units, self.units.foreign, self._anchor
+        units, foreign = self.units, self.units.foreign
         instructions: list[int] = []
         frame: FrameType | None
         for frame in (sys._getframe(1), self._handed_over and self._waiting_caller()):
@@ -157,15 +138,27 @@ class Sites:
                 if code.co_filename not in foreign and units[code.co_filename] is not None:
                     instructions.append(id(code))
                     instructions.append(frame.f_lasti)
-                if frame is anchor:
-                    instructions.append(id(anchor))  # stands for all its callers
-                    break
                 frame = frame.f_back
         key = tuple(instructions)
         path = self._by_instructions.get(key)
         if path is None:
             path = self._by_instructions[key] = self.intern(tuple(map(self.site, self.frames())))
         return path
+
+    def innermost(self) -> CallPath:
+        """Only the user's innermost line, which takes the same time however deep the stack is."""
+        units, foreign = self.units, self.units.foreign
+        frame: FrameType | None = sys._getframe(2)  # our caller is never the user
+        while frame is not None:
+            code = frame.f_code
+            if code.co_filename not in foreign and units[code.co_filename] is not None:
+                key = id(code), frame.f_lasti
+                path = self._by_instructions.get(key)
+                if path is None:
+                    path = self._by_instructions[key] = self.intern((self.site(frame),))
+                return path
+            frame = frame.f_back
+        return self.current()  # it may go on in another thread
 
     def intern(self, sites: tuple[Site, ...]) -> CallPath:
         return self._by_sites.setdefault(sites, CallPath(sites))

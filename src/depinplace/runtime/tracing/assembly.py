@@ -43,7 +43,7 @@ class Tracing:
         self._inspected_again: set[CallPath] = set()
         self.writers = Writers(sites)
         self.lines = LineWatcher(sites, outcome.extent.in_place_lines)
-        self._tracer = Tracer(sites, self.writers, inspect_names=for_repair)
+        self._tracer = Tracer(sites, self.writers, for_repair)
         self._passes = Passes(self._tracer, on_new, is_live=not for_repair)
         self._hooks = Hooks(self._tracer)
         self._shortcuts = Shortcuts(self._tracer)
@@ -93,7 +93,7 @@ class Tracing:
 
     def _expect_torchscript(self) -> None:
         self._shortcuts.layers.close()
-        self._tracer.current_path = self._path_with_script_frames
+        self._tracer.current_path = self._tracer.saving_path = self._path_with_script_frames
 
     def _path_with_script_frames(self) -> CallPath:
         path = self._sites.current()

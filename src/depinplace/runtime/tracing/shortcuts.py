@@ -74,7 +74,7 @@ class Shortcuts:
     def _as_one_operation(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """All that it saves comes from one line of the user's, so one walk of the stack serves."""
         tracer = self._tracer
-        tracer.pinned = get_ident(), None, tracer.current_path()
+        tracer.pinned = get_ident(), None, tracer.saving_path()
         were_suspended = modes.are_kernels_suspended()
         modes.suspend_kernels(True)
         try:

@@ -79,19 +79,21 @@ class _Writing:
 
 
 class Tracer:
-    def __init__(self, sites: Sites, writers: Writers, inspect_names: bool) -> None:
+    def __init__(self, sites: Sites, writers: Writers, for_repair: bool) -> None:
         self.sites = sites
         self.writers = writers
         self.storages = Storages()
         self.copied: weakref.WeakSet[Saved] = weakref.WeakSet()
         self.current_path: Callable[[], CallPath] = sites.current
+        # A report shows one line of a save. Only the rules need the whole stack.
+        self.saving_path = sites.current if for_repair else sites.innermost
         self.on_hit: Callable[[Hit], bool] = lambda hit: False
         self.on_reuse: Callable[[Saved, Use], None] = lambda saved, earlier: None
         self.tick = 0
         self.use = Use()  # the backward pass that is running, or the last one
         self.gradients_were_written = False  # by a custom backward, so later passes are measured
         self.pinned = UNPINNED  # a thread, the number of its next node (None: any), and that node's path
-        self._inspections = _INSPECTIONS if inspect_names else 0
+        self._inspections = _INSPECTIONS if for_repair else 0
         self._writing: dict[int, _Writing] = {}  # by storage
         self._resaved: dict[int, weakref.ref[Saved]] = {}
         self._saves_until_sweep = _FEWEST_SAVES_BETWEEN_SWEEPS
@@ -108,7 +110,7 @@ class Tracer:
             # An operator saves its tensors one after the other, so one walk of the stack serves them all.
             thread, node, path = self.pinned
             if thread != get_ident() or (node is not None and node != next_sequence_number()):
-                path = self.current_path()
+                path = self.saving_path()
                 self.pinned = get_ident(), next_sequence_number(), path
         base = base_of(tensor)
         saved.tensor = tensor.detach()
@@ -148,7 +150,7 @@ class Tracer:
     def watch_all(self, tensors: Iterable[torch.Tensor]) -> tuple[Saved, ...]:
         """For tensors that are kept for backward where autograd checks no version."""
         watched = []
-        path = self.current_path()
+        path = self.saving_path()
         for tensor in tensors:
             if not tensor.is_inference() and not torch.nn.parameter.is_lazy(tensor):
                 saved = self.pack(tensor, path)
