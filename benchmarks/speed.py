@@ -41,12 +41,18 @@ STEPS = 20
 
 Work = Callable[[], object]
 Clock = Callable[[], float]
+Context = Callable[[], AbstractContextManager[Any]]
 
 
 def cpu_seconds() -> float:
-    """Of this process and of the children that have ended."""
-    times = os.times()
-    return time.process_time() + times.children_user + times.children_system
+    """Of this process and all its descendants, running or ended."""
+    own = os.times()
+    seconds = time.process_time() + own.children_user + own.children_system
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            times = child.cpu_times()
+            seconds += times.user + times.system + times.children_user + times.children_system
+    return seconds
 
 
 def seconds_after_gpu() -> float:
@@ -55,17 +61,17 @@ def seconds_after_gpu() -> float:
 
 
 def ratios(rounds: int, clock: Clock, plain: Work, **others: Work) -> str:
-    """The median of the ratios within each round, after one round to warm up."""
+    """The median of the ratios within each round, and their range."""
     seconds: dict[Work, list[float]] = {work: [] for work in (plain, *others.values())}
-    for _ in range(rounds + 1):
+    for _ in range(rounds):
         for work, taken in seconds.items():
             start = clock()
             work()
             taken.append(clock() - start)
-    bases = seconds[plain][1:]
+    bases = seconds[plain]
     listed = []
     for name, work in others.items():
-        each = [taken / base for taken, base in zip(seconds[work][1:], bases, strict=True)]
+        each = [taken / base for taken, base in zip(seconds[work], bases, strict=True)]
         listed.append(f"{name} {statistics.median(each):.2f}x ({min(each):.2f} to {max(each):.2f})")
     return f"{', '.join(listed)} of {statistics.median(bases):.3f} s"
 
@@ -75,14 +81,15 @@ def as_on_the_command_line() -> AbstractContextManager[None]:
     return Tracing(Sites([str(HERE)]), Outcome(), for_repair=True).active(TracePlan())
 
 
-def step(options: argparse.Namespace) -> None:
-    def train(one_step: workloads.Step, context: Callable[[], AbstractContextManager[Any]]) -> None:
-        with context():
-            for _ in range(STEPS):
-                one_step()
+def train(one_step: workloads.Step, context: Context, steps: int = STEPS) -> None:
+    with context():
+        for _ in range(steps):
+            one_step()
 
-    clock = cpu_seconds if options.device == "cpu" else seconds_after_gpu
-    contexts = {
+
+def step(options: argparse.Namespace) -> None:
+    clock = time.process_time if options.device == "cpu" else seconds_after_gpu
+    contexts: dict[str, Context] = {
         "trace()": depinplace.trace,
         "command line": as_on_the_command_line,
         "detect_anomaly": torch.autograd.detect_anomaly,
@@ -90,6 +97,8 @@ def step(options: argparse.Namespace) -> None:
     }
     for workload in (workloads.residual_blocks, workloads.gru_loop, workloads.transformer):
         one_step = workload(options.device)
+        for context in contexts.values():  # what a process pays only once: imports, and registering kernels
+            train(one_step, context, steps=1)
         plain = functools.partial(train, one_step, contextlib.nullcontext)
         others = {name: functools.partial(train, one_step, context) for name, context in contexts.items()}
         print(f"{workload.__name__}:", ratios(options.rounds, clock, plain, **others))
@@ -108,6 +117,7 @@ def whole(options: argparse.Namespace) -> None:
         Path("model.py").write_text(source)
         subprocess.run([*TOOL, "fix", "model.py", "--entry", "Block"], check=True, capture_output=True)
 
+    fix()  # fills the caches of bytecode and files
     print("whole:", ratios(options.rounds, time.perf_counter, plain, fix=fix))
 
 
@@ -163,11 +173,12 @@ def scaling(options: argparse.Namespace) -> None:
                 report = pipeline.perform(job, shared=servers)
                 assert report.exit_code == 0 and report.findings, report
 
+        fix(growing.steps(1))  # starts the server
         for project, size in growing.SMALL_SIZES.items():
             small = functools.partial(fix, project(size))
             large = functools.partial(fix, project(10 * size))
             print(f"{project.__name__}, {size} and {10 * size}:", end=" ")
-            print(ratios(options.rounds, time.perf_counter, small, tenfold=large))
+            print(ratios(options.rounds, cpu_seconds, small, tenfold=large))
 
 
 _MODEL = (
@@ -205,7 +216,7 @@ def repaired(options: argparse.Namespace) -> None:
         return lambda: model(tokens).sum().backward()
 
     rounds = STEPS * options.rounds
-    print("repaired model:", ratios(rounds, cpu_seconds, stepper("expert.py"), ours=stepper("ours.py")))
+    print("repaired model:", ratios(rounds, time.process_time, stepper("expert.py"), ours=stepper("ours.py")))
 
 
 def main() -> None:
@@ -213,12 +224,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; all by default")
     parser.add_argument("--device", default="cpu", help="for `step`: cpu or cuda")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
         parser.error(f"no such part: {', '.join(sorted(unknown))}")
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
+    sys.stdout.reconfigure(line_buffering=True)
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         for name in options.parts or parts:

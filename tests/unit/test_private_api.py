@@ -68,7 +68,7 @@ def test_the_folder_itself_goes_through_the_check():
 
 @pytest.mark.parametrize(
     ("owner", "name", "user"),
-    [("autograd", "_engine_run_backward", "engine.py"), ("_C", "_storage_Use_Count", "tensors.py")],
+    [("autograd", "_engine_run_backward", "engine.py"), ("_C", "_dispatch_keys", "tensors.py")],
 )
 def test_a_name_that_torch_lacks_is_named_at_the_import(monkeypatch, owner, name, user):
     monkeypatch.delattr(getattr(torch, owner), name)
