@@ -37,6 +37,7 @@ class Rank(IntEnum):
     SWAP_UPDATES = auto()
     SPLIT_LOOP = auto()
     GRADIENTS_FIRST = auto()
+    GRADIENTS_PER_TERM = auto()
     SPLIT_BACKWARD = auto()
     COPY_PARAMETER = auto()  # at every step, which is why a later update is better
     # The last resort.

@@ -55,7 +55,14 @@ def behaviour(project: Project, call: cst.Call) -> Behaviour:
 
 def of_callable(project: Project, called: cst.BaseExpression, use: Use) -> Behaviour:
     found = [_of_value(project, value, use, called) for value in values(project, called)]
+    if _is_for_outsiders(project, called):
+        return _unknown(use)
     return _joined(found) if found else _unknown(use)
+
+
+def _is_for_outsiders(project: Project, called: cst.BaseExpression) -> bool:
+    """A callback that the project leaves at None is there for callers that the project does not hold."""
+    return all(isinstance(value, cst.Name) and value.value == "None" for value in values(project, called))
 
 
 def _joined(behaviours: Iterable[Behaviour]) -> Behaviour:

@@ -23,6 +23,12 @@ from depinplace_codemods.source.spelling import Source
 from depinplace_codemods.source.tree import Function, remembered
 
 HOLDS = "every other step that the project can take clears its gradients first"
+# All of torch's ways to put code between a backward pass and `.grad`.
+_HOOKING = (
+    *("register_hook", "register_post_accumulate_grad_hook", "register_multi_grad_hook"),
+    *("register_backward_hook", "register_full_backward_hook", "register_full_backward_pre_hook"),
+    *("DistributedDataParallel", "FullyShardedDataParallel", "fully_shard"),
+)
 
 
 def obstacle(
@@ -34,6 +40,18 @@ def obstacle(
     for use in uses_of_leftovers(project, backward, names, call):
         if not use.target.is_known or not use.target.parameters <= kept:
             return Obstacle("this may use a gradient that would be cut", project.site_of(use.node))
+    return None
+
+
+def gradient_hook(project: Project) -> Obstacle | None:
+    """A hook on gradients runs once for each backward pass, and some never for `autograd.grad`.
+
+    Edits that turn one pass into several, or into `autograd.grad`, need a program that has none.
+    """
+    for word in _HOOKING:
+        for unit in filter(project.loaded.__contains__, project.units_with(word)):
+            for name in project[unit].occurrences(word):
+                return Obstacle("a hook on gradients would run differently", project.site_of(name))
     return None
 
 

@@ -378,6 +378,9 @@ class _Follower:
         owner = syntax.receiver(call)
         if name == "Sequential":
             self.add([call], self._is_shielded or self._shields(call))
+        elif installed.startswith("torch.nn.") and name in operations.CALL_ACTIVATION:
+            self.uses.is_shielded = True
+            self.add(attribute_reads(project, "activation", None))
         elif name in operations.COLLECTIONS | operations.WRAPPERS:
             self.add([call])
         elif (

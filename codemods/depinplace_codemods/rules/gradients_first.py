@@ -49,7 +49,8 @@ def gradients_first(fault: Fault, project: Project) -> Iterator[Edit]:
         source.lines_after(line, *body),
     )
     description = f"take the gradients of `{source.brief(loss)}` before the update"
-    yield Edit(changes, description, Rank.GRADIENTS_FIRST, _HOLDS, limit.obstacle, limits_backward=True)
+    obstacle = limit.obstacle or cutting.gradient_hook(project)
+    yield Edit(changes, description, Rank.GRADIENTS_FIRST, _HOLDS, obstacle, limits_backward=True)
 
 
 def _earliest_place(block: Block, fault: Fault, loss: cst.BaseExpression) -> int | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import libcst as cst
 
-from depinplace_codemods.analysis import ordering
+from depinplace_codemods.analysis import cutting, ordering
 from depinplace_codemods.analysis.effects import Action, total
 from depinplace_codemods.analysis.ordering import Block
 from depinplace_codemods.edits import Edit
@@ -54,6 +54,7 @@ def split_backward(fault: Fault, project: Project) -> Iterator[Edit]:
                 f"backpropagate `{source.code(early)}` before the write",
                 Rank.SPLIT_BACKWARD,
                 _HOLDS,
+                cutting.gradient_hook(project),
                 split_roots=((source.unit, source.start(call)[0]), (source.unit, 0)),
             )
 

@@ -94,6 +94,8 @@ NEW_TENSOR_LAYERS = (LAYER_FLAG_POSITION.keys() - DROPOUT_LAYERS) | _names("""
     Softmax2d Softplus Softsign SyncBatchNorm Tanh Transformer TransformerDecoder TransformerDecoderLayer
     TransformerEncoder TransformerEncoderLayer Upsample UpsamplingBilinear2d UpsamplingNearest2d ZeroPad2d
 """)
+# These call their `activation` on the result of a Linear of their own, and use only what it returns.
+CALL_ACTIVATION = _names("Transformer TransformerDecoderLayer TransformerEncoderLayer")
 # Methods of a module that return the module.
 RETURN_SELF = _names("apply bfloat16 cpu cuda double eval float half requires_grad_ to train")
 # By their last name: what these return behaves as their first argument does.

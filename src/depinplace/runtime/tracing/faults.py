@@ -66,7 +66,7 @@ class Faults:
         for hit in hits:
             for writer in hit.culprits:
                 record = self._record_for(hit, writer, witness)
-                if faulty_pass and witness.path and writer and _follows_the_loop(writer):
+                if faulty_pass and witness.path and writer and _follows_the_loop(writer, hit):
                     record.overwrite = record.overwrite or Overwrite(faulty_pass)
                     if record.overwrite.faulty_pass is faulty_pass:
                         self._updates.note(record.overwrite, hit, witness.path)
@@ -78,8 +78,9 @@ class Faults:
         """Only for a pass that met an update for the first time, as it walks the graph."""
         new = set()
         for hit in hits:
-            for writer in filter(_follows_the_loop, hit.writers):
-                if (writer, hit.saved.path, witness.path) not in self._records:
+            for writer in hit.writers:
+                is_new = (writer, hit.saved.path, witness.path) not in self._records
+                if is_new and _follows_the_loop(writer, hit):
                     new.add(writer)
         if not new or witness.this is None:
             return None
@@ -142,9 +143,9 @@ class Faults:
         return replace(fault, kind=Kind.FREED) if writer and writer.frees else fault
 
 
-def _follows_the_loop(writer: Writer) -> bool:
-    """Whether the rules need to know the training loop around this writer."""
-    return writer.facts.is_update or writer.frees
+def _follows_the_loop(writer: Writer, hit: Hit) -> bool:
+    """Whether the rules need to know the training loop around this writer. A silent one often cannot be copied."""
+    return writer.facts.is_update or writer.frees or not hit.raises
 
 
 def _add(record: _Record, hit: Hit) -> None:

@@ -47,7 +47,11 @@ class FaultyPass:
         if self.optimizers or not self.names:
             return frozenset(self.stepped)
         reached = frozenset(map(id, self._leaves))
-        groups = [named.parameters for named in self.names[0].values() if named.role is not Role.OTHER]
+        named = self.names[0].values()
+        groups = [each.parameters for each in named if each.role in (Role.NETWORK, Role.PARAMETER_LIST)]
+        # Only the writes to saved tensors are seen, so a bias looks untouched. It goes with its layer.
+        grouped: Parameters = frozenset().union(*groups)
+        groups += [each.parameters - grouped for each in named if each.role is Role.PARAMETER]
         untouched = [group for group in groups if group & reached and not group & updated]
         return frozenset().union(*untouched) - self.frozen
 
@@ -146,6 +150,9 @@ class Updates:
         """The fault with its true kind, and with the facts that the rules for training loops need."""
         faulty_pass = overwrite.faulty_pass
         assert fault.backward is not None
+        if not writer.facts.is_update and not writer.frees:
+            training = Training(names=faulty_pass.names, frozen=faulty_pass.frozen)
+            return replace(fault, backward=replace(fault.backward, training=training))
         updated = frozenset() if writer.frees else frozenset(writer.leaves)
         wanted = faulty_pass.wanted(updated)
         # Several losses may share one backward line, as long as no step comes between them.
