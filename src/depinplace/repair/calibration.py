@@ -20,8 +20,13 @@ from depinplace.targets.runs import Run, Runner
 
 # What may differ in each run, and is written in C, where it cannot be recorded.
 _UNRECORDED = re.compile(
-    r"\.(seed|now|utcnow|today|getpid|uuid1|getrandom|process_time|RandomState)\(\s*\)"
-    r"|\b(os\.getrandom|as_completed|imap_unordered|torch\.empty)\(|/dev/u?random"
+    r"""
+      (?<!random)(?<!torch)\.seed\(\s*\)  # of a torch.Generator. Those of the modules are replayed.
+    | \.(now|utcnow|today|getpid|uuid1|process_time)\(\s*\)
+    | \b(os\.getrandom|as_completed|imap_unordered|torch\.empty)\(
+    | /dev/u?random
+    """,
+    re.VERBOSE,
 )
 _MOST_LINES = 3
 
