@@ -50,6 +50,21 @@ def test_no_length_would_reach(rest):
     assert awaited(LOOP + rest) == []
 
 
+@pytest.mark.parametrize(
+    ("rest", "may_change"),
+    [
+        ("    if step % 50 == 0:\n        average()", True),
+        ("    net(x, noisy=step > warm_up)", True),
+        ("    while len(memory) > 99:\n        memory.pop()", True),
+        ("    try:\n        next(batches)\n    except StopIteration:\n        restart()", True),
+        ("    if step % 50 == 0:\n        print(step)", False),
+        ("    if args.clip:\n        clip()", False),
+    ],
+)
+def test_whether_a_later_iteration_may_take_another_path(rest, may_change):
+    assert Ahead({UNIT: ast.parse(LOOP + rest)}, set(), []).may_change_path() is may_change
+
+
 def test_lines_that_cannot_matter_are_no_candidates():
     source = """
         def __init__(self):

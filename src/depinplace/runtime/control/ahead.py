@@ -121,6 +121,10 @@ class Ahead:
         names = self._training_names()
         return any(called_name(call) in names for _, call in self._later_calls())
 
+    def may_change_path(self) -> bool:
+        """Whether a later iteration may take another path than the first ones, as `if step % 50 == 0` does."""
+        return any(_has_changing_condition(_file(tree), tree) for tree in self._trees.values())
+
     def _training_names(self) -> set[str]:
         """Of the calls that train now, and of the functions and classes that lead to any update."""
         names = {"backward", *map(called_name, self._calls_on_stack())}
@@ -204,6 +208,29 @@ class Ahead:
             if not was_taken and file.is_switch(choice.test) and not self._is_later(unit, choice):
                 return True
         return False
+
+
+def _has_changing_condition(file: _File, tree: ast.AST) -> bool:
+    pending = [tree]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.If) and all(map(_is_print, node.body + node.orelse)):
+            continue
+        if isinstance(node, ast.If | ast.IfExp | ast.While) and not file.is_switch(node.test):
+            return True
+        if isinstance(node, ast.Compare | ast.BoolOp) and not file.is_switch(node):
+            return True
+        if isinstance(node, ast.Match | ast.ExceptHandler):
+            return True
+        pending.extend(ast.iter_child_nodes(node))
+    return False
+
+
+def _is_print(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.Expr(value=ast.Call(func=ast.Name(id="print"))):
+            return True
+    return False
 
 
 def _branch(choice: ast.If | ast.IfExp, inner: ast.AST) -> Sequence[ast.AST]:

@@ -9,7 +9,7 @@ from depinplace.protocol.control import BackwardCall
 
 LEAST_ITERATIONS = 12  # reaches a fault that comes every fifth iteration twice
 _AMPLE_ITERATIONS = 200
-_AMPLE_SECONDS = 4.0
+_AMPLE_SECONDS = 2.0
 _DISTRIBUTED_ITERATIONS = 24
 _PATIENCE = 20  # times the iterations, for programs that accumulate gradients or only call autograd.grad
 
@@ -54,15 +54,17 @@ class Iterations:
             iterations *= _PATIENCE
         return self.passes[call] >= iterations * self.agents(call)
 
-    def has_had_enough(self, call: BackwardCall, is_distributed: bool) -> bool:
+    def has_had_least(self, call: BackwardCall, is_distributed: bool) -> bool:
         """What every training loop gets, also when a fault is known or the time is up."""
         least = LEAST_ITERATIONS
         awaits_steps = self.has_optimizer and max(self._steps.values(), default=0) < 2
         if awaits_steps and call in self._accumulating:
             least *= _PATIENCE
-        if not self.has_made(call, least):
-            return False
-        iterations = self.passes[call] // self.agents(call)
         if is_distributed:
-            return iterations >= _DISTRIBUTED_ITERATIONS
+            least = max(least, _DISTRIBUTED_ITERATIONS)
+        return self.has_made(call, least)
+
+    def has_had_ample(self, call: BackwardCall) -> bool:
+        """Enough for what a loop does only now and then."""
+        iterations = self.passes[call] // self.agents(call)
         return iterations >= _AMPLE_ITERATIONS or time.monotonic() - self._started[call] > _AMPLE_SECONDS

@@ -41,6 +41,7 @@ class Lookout:
                 is_incomplete=bool(ahead.awaited_updates() or ahead.repeated_calls()),
                 awaits_update=bool(ahead.awaited_updates(only_in_present_loops=True)),
                 may_train_later=ahead.may_train_later(),
+                may_change_path=ahead.may_change_path(),
             )
         return self._outlooks[key]
 

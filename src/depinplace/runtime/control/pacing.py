@@ -1,7 +1,8 @@
 """Decides, after each backward pass of a run that looks for faults, whether to go on, cut a loop or stop.
 
-Until a fault is found the run has its plan's budget. From then on a few more iterations do, unless an update has
-yet to run, which gets a small budget of its own.
+Until a fault is found the run has its plan's budget. From then on a few more iterations do, as every trial of a
+repair has to repeat them. A loop whose path may change gets more, and an update that has yet to run gets a small
+budget of its own.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ class Outlook(NamedTuple):
     is_incomplete: bool  # a stop would leave some training unchecked
     awaits_update: bool  # within the present loops
     may_train_later: bool  # after them
+    may_change_path: bool  # in a later iteration
 
 
 class Moment(NamedTuple):
@@ -57,7 +59,7 @@ class Pacing:
             self._knows_fault, self._budget, self._began = True, _AFTER_A_FAULT, None
             self._breadth.restart()
         spent = self._spent()
-        if iterations.has_had_enough(call, moment.is_distributed) and self._is_over(moment, spent):
+        if self._is_over(moment, spent) and self._has_had_enough(moment):
             return stop
         if moment.loops and self._breadth.is_due_soon(moment.loops, spent):
             return self._spread(moment, spent)
@@ -72,6 +74,13 @@ class Pacing:
             self._began = time.monotonic(), self._extent.backwards - 1
         seconds, passes = time.monotonic() - self._began[0], self._extent.backwards - self._began[1]
         return min(max(seconds / self._budget.seconds, passes / self._budget.passes), 1.0)
+
+    def _has_had_enough(self, moment: Moment) -> bool:
+        if not self._iterations.has_had_least(moment.call, moment.is_distributed):
+            return False
+        if moment.is_distributed or self._iterations.has_had_ample(moment.call):
+            return True
+        return len(moment.loops) == 1 and not moment.outlook().may_change_path
 
     def _is_over(self, moment: Moment, spent: float) -> bool:
         if not self._knows_fault:

@@ -139,7 +139,7 @@ class Stopper:
             has_fault = agreement.any_has_fault(has_fault)
         if ranks.on_this_machine() < ranks.world_size() and self._plan.budget and not self._plan.steps:
             # Ranks on several machines share no folder, so only a count can stop them together.
-            is_over = self._iterations.has_had_enough(call, is_distributed=True)
+            is_over = self._iterations.has_had_least(call, is_distributed=True)
             return [Order(Action.STOP, 0)] if is_over else []
         moment = Moment(
             call,
