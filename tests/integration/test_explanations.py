@@ -42,3 +42,14 @@ def test_points_at_the_append_that_keeps_a_graph(project):
     (finding,) = findings_of(project, "replay_memory")
     assert "`memory.append(...)` at train.py:11" in finding.message
     assert "history" not in finding.message
+
+
+def test_points_at_the_store_into_a_dict(project):
+    (finding,) = findings_of(project, "cache")
+    assert "`cache[step] = ...` at train.py:10" in finding.message
+
+
+def test_names_a_network_through_a_list_of_agents(project):
+    (finding,) = findings_of(project, "agents")
+    assert finding.tensor_name == "agents[0].actor[2].weight"
+    assert finding.message.startswith("`agents[0].actor` is stepped too early")

@@ -44,19 +44,44 @@ def test_found_at_its_lines_with_a_reference(project, name):
     assert "no reference" not in str(report)
 
 
+def check_call_of(project, function):
+    project.write("train.py", (SIBLINGS / "other_errors.py").read_bytes() + f"{function}()\n".encode())
+    return project.check("train.py")
+
+
 @pytest.mark.parametrize(
     ("choice", "line", "cause"),
-    [("vector", 23, "reduce it with"), ("numpy", 25, ".detach()"), ("custom", 27, "a custom backward")],
+    [
+        ("vector", 19, "reduce it with"),
+        ("numpy", 23, "plotted or logged"),
+        ("custom", 27, "a custom backward"),
+        ("no_leaf", 33, "so it is no leaf"),
+        ("argument_of_transform", 37, "writes to its argument"),
+        ("item_in_vmap", 41, "a torch.func transform cannot follow"),
+        ("not_in_the_table", 45, "requires grad"),
+    ],
 )
 def test_another_error_of_autograd_gets_its_line_and_its_usual_cause(project, choice, line, cause):
-    project.write("train.py", (SIBLINGS / "other_errors.py").read_bytes())
-    report = project.check(command=("python", "train.py", choice))
+    report = check_call_of(project, choice)
     assert report.exit_code == 2
     assert f"at train.py:{line}." in report.targets[0].error
     assert cause in report.targets[0].error
 
 
-def test_an_error_from_elsewhere_is_not_laid_at_autograd(project):
-    project.write("train.py", (SIBLINGS / "other_errors.py").read_bytes())
-    report = project.check(command=("python", "train.py", "shape"))
+@pytest.mark.parametrize("choice", ["shape", "own"])
+def test_an_error_from_elsewhere_is_not_laid_at_autograd(project, choice):
+    report = check_call_of(project, choice)
     assert "failed by itself" in report.targets[0].error
+
+
+def test_an_inference_tensor_is_followed_to_where_it_was_made(project):
+    project.write("train.py", (SIBLINGS / "inference_saved.py").read_bytes())
+    assert "comes from train.py:" in project.check("train.py").findings[0].message
+
+
+def test_a_write_to_what_no_backward_pass_used_is_a_suspect(project):
+    source = project.write("train.py", (FIXTURES / "suspects" / "waiting.py").read_bytes()).read_text()
+    marked = [line for line in source.splitlines() if line.endswith("# suspect")]
+    report = project.check("train.py")
+    assert [place.source for place in report.suspects] == marked
+    assert [finding.write.source for finding in report.findings] == ["faulty += 5"]

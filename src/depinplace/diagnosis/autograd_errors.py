@@ -10,8 +10,12 @@ from depinplace_codemods.facts.places import Line, Unit
 
 _FRAME = re.compile(r'^(?:\[rank\d+\]:)? *File "(.+?)(?::cell (\d+))?", line (\d+)', re.MULTILINE)
 _ERROR = re.compile(r"^(?:\[rank\d+\]: )?\w*Error: (.+)", re.MULTILINE)
+_RAISE = re.compile(r"^(?:\[rank\d+\]:)? +(raise|assert) ", re.MULTILINE)
+_IN_TORCH = re.compile(r"[/\\]torch[/\\]")
+_TERMS_OF_AUTOGRAD = re.compile(r"requires?[ _]grad|grad_fn|autograd|differentia|\bleaf\b", re.IGNORECASE)
 _LONGEST_QUOTE = 200
 
+_REENTRANT = "Usually `autograd.grad` meets a reentrant checkpoint: pass `use_reentrant=False`."
 # By a part of PyTorch's message.
 _USUAL_CAUSES = {
     "does not require grad and does not have a grad_fn": (
@@ -75,10 +79,41 @@ _USUAL_CAUSES = {
     "Recomputed values for the following tensors have different metadata": (
         "Usually a checkpointed function reads state that changed before backward, such as a cache."
     ),
+    "attempting to assign a gradient of": (
+        "Usually `.grad` is set by hand: give it the shape, dtype and device of its tensor."
+    ),
+    "Can't detach views in-place": "Usually `detach_()` is called on a slice or a reshaped tensor: use `.detach()`.",
+    "implement either the backward or vjp method": "Usually a custom Function lacks its `backward`.",
+    "incompatible with .grad()": _REENTRANT,
+    "Checkpointing is not compatible with .grad()": _REENTRANT,
+    "would mutate a captured Tensor": (
+        "Usually a buffer, such as BatchNorm's statistics, is updated inside a torch.func transform: "
+        "compute a new tensor, or pass the buffer as an argument."
+    ),
+    "vmap: inplace arithmetic": (
+        "Usually a tensor from `torch.zeros` is filled inside `vmap`: make it with `x.new_zeros`."
+    ),
+    "leaf Variable that requires grad is being used in an in-place operation": (
+        "Usually a function under a torch.func transform writes to its argument: write to a `.clone()` of it."
+    ),
     "leaf variable has been moved into the graph interior": (
         "Usually a leaf that requires grad was written in place: write to a `.clone()` of it."
     ),
 }
+# PyTorch only warns of this, and the error comes when the None is used.
+_GRAD_OF_NON_LEAF = "The .grad attribute of a Tensor that is not a leaf Tensor is being accessed"
+_NO_GRAD = (
+    "Usually the tensor was moved, scaled or assigned anew after `requires_grad` was set, so it is no leaf and "
+    "its `.grad` is None: set the flag last, and update the tensor in place under `torch.no_grad()`."
+)
+_IN_TRANSFORM = (
+    "Usually the function does what a torch.func transform cannot follow: it writes to a tensor that is not "
+    "batched, calls `.item()`, or branches on a value."
+)
+_ELSEWHERE = (
+    "Usually a tensor requires grad where it should not, or the other way round: "
+    "look for a missing `.detach()` or `requires_grad_()`."
+)
 _IN_BACKWARD = (
     "The cause usually lies in the forward pass, or in a hook or a custom backward. "
     "Under `torch.autograd.detect_anomaly()`, PyTorch also shows the forward line."
@@ -91,13 +126,39 @@ def explained(run: Run) -> str:
     if not run.status or not errors:
         return ""
     message = errors[-1][1].strip()
-    cause = next((cause for part, cause in _USUAL_CAUSES.items() if part in message), "")
-    line = _backward_that_raised(run, message)
-    if line is None and not cause:
+    before = run.output[: errors[-1].start()]
+    traceback = before.rpartition("Traceback (most recent call last)")[2]
+    backward = _backward_that_raised(run, message)
+    cause = _known_cause(message, before) or (_IN_BACKWARD if backward else _likely_cause(message, traceback))
+    if not cause:
         return ""
-    line = line or _last_line_of_user(run, run.output[: errors[-1].start()])
+    line = backward or _last_line_of_user(run, traceback)
     quote = message.partition(". ")[0].rstrip(".")[:_LONGEST_QUOTE]
-    return f'Autograd raised "{quote}"{_at(line)}. {cause or _IN_BACKWARD} depinplace has no repair for this.'
+    return f'It ended in "{quote}"{_at(line)}. {cause} depinplace has no repair for this.'
+
+
+def _known_cause(message: str, output: str) -> str:
+    for part, cause in _USUAL_CAUSES.items():
+        if part in message:
+            return cause
+    if "NoneType" in message and _GRAD_OF_NON_LEAF in output:
+        return _NO_GRAD
+    return ""
+
+
+def _likely_cause(message: str, traceback: str) -> str:
+    """For an error that is not in the table. One that Python code raises outside torch is its own."""
+    frames = list(_FRAME.finditer(traceback))
+    if not frames:
+        return ""
+    innermost = frames[-1]
+    if _RAISE.search(traceback, innermost.end()) and not _IN_TORCH.search(innermost[1]):
+        return ""
+    if _TERMS_OF_AUTOGRAD.search(message):
+        return _ELSEWHERE
+    if "vmap" in message or "functorch" in message:
+        return _IN_TRANSFORM
+    return ""
 
 
 def _backward_that_raised(run: Run, message: str) -> Line | None:

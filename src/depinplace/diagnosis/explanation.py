@@ -94,9 +94,11 @@ class Explainer:
         error = max(filter(None, (other.gradient_error for other in faults)), default=None)
         write = self.place(write_site(fault))
         written_name = _name_on_line(fault, write)
+        filled_at = self.place(fault.details.filled_at)
+        made_at = self.place(_innermost(fault.origin))
         return Finding(
             kind=fault.kind.value,
-            message=messages.message(fault, error, self.place(fault.details.filled_at), written_name),
+            message=messages.message(fault, error, written_name, filled_at, made_at),
             write=_call_in_chain(write) if write else None,
             saved=self.place(_innermost(fault.saved)),
             backward=self.place(_backward_site(fault)),

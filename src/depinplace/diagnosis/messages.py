@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from depinplace.findings import Place
 from depinplace_codemods.facts.faults import PIECE_MAKERS, Fault, Kind, Stack
 
@@ -23,8 +25,13 @@ def _plainest_holder(stack: Stack) -> str:
     return min(sorted(tensors), key=len, default="")
 
 
-def message(fault: Fault, error: float | None, filled_at: Place | None, written_name: str = "") -> str:
-    """`written_name` is what the line that writes calls the tensor."""
+def message(
+    fault: Fault, error: float | None, written_name: str, filled_at: Place | None, made_at: Place | None
+) -> str:
+    """`written_name` is what the line that writes calls the tensor.
+
+    `filled_at` adds to the container that keeps a graph, and `made_at` makes an inference tensor.
+    """
     name = fault.details.tensor or written_name or tensor_name(fault)
     sentences = [_what_happens(fault, name, error)]
     if fault.kind is Kind.OVERWRITTEN and fault.details.is_disjoint:
@@ -32,6 +39,8 @@ def message(fault: Fault, error: float | None, filled_at: Place | None, written_
             "The saved slice keeps its values. But all slices of a tensor share one version counter, so PyTorch "
             "cannot tell, and raises."
         )
+    if fault.kind is Kind.INFERENCE_SAVED and made_at:
+        sentences.append(f"The tensor comes from {_line(made_at)}.")
     if fault.only_on_gpu:
         sentences.append(
             f"This fails only on a GPU: there {fault.saver} saves the tensor, and the CPU's does not."
@@ -181,9 +190,20 @@ def _freed(fault: Fault) -> str:
 def _about_container(container: str, filled_at: Place | None) -> str:
     kept = f"`{container}` keeps tensors with their graphs"
     if filled_at is not None:
-        call = filled_at.source.split("\n")[0][filled_at.column - 1 :].partition("(")[0]
-        kept += f", from `{call}(...)` at {str(filled_at).rpartition(':')[0]}"
+        kept += f", from `{_abridged(filled_at)}` at {_line(filled_at)}"
     return (
         f"{kept}. Either store them with `.detach()`, and what computed them is no longer trained through them; "
         "or store the inputs, and compute them again for each backward pass."
     )
+
+
+def _abridged(addition: Place) -> str:
+    """`memory.append(...)`, or `cache[key] = ...`."""
+    code = addition.source.split("\n")[0][addition.column - 1 :]
+    start = re.match(r"[^(=]*[(=]?", code)
+    assert start is not None
+    return f"{start[0]}...)" if start[0].endswith("(") else f"{start[0]} ..."
+
+
+def _line(place: Place) -> str:
+    return str(place).rpartition(":")[0]

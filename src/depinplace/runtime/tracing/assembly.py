@@ -73,7 +73,7 @@ class Tracing:
                 enter(refusals.inference.installed())
             if self._for_repair:
                 refusals.on_write = self._written_lines.note
-                self._passes.faults.on_unknown_write = Poller(tracer, self.lines).suspect
+                self._passes.faults.on_unknown_write = Poller(tracer, self.lines).watch
                 enter(self.writers.noting_constructors())
                 enter(layers.noting(self._outcome.trace.layers))
                 enter(self.lines.watching())

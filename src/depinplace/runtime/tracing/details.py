@@ -19,7 +19,7 @@ from depinplace.runtime.tracing.writers import is_trained
 from depinplace_codemods.facts.faults import Details
 from depinplace_codemods.facts.places import Site
 
-_ADDING = {"append", "appendleft", "extend", "insert"}
+_ADDING = {"append", "appendleft", "extend", "insert", "setdefault", "update"}
 
 
 class Witness:
@@ -89,18 +89,28 @@ def _nodes_in(container: object) -> list[graph.Node]:
 
 
 def _additions_to(name: str, sites: Sites) -> Iterator[Site]:
-    """The calls such as `anything.name.append(...)` in the user's files that have run."""
+    """The likes of `anything.name.append(x)` and `name[i] = x` in the user's files that have run."""
     for filename, unit in list(sites.units.items()):
         if unit is None:
             continue
         for node in ast.walk(syntax_of(filename)):
-            match node:
-                case ast.Call(
-                    func=ast.Attribute(value=ast.Name(id=last) | ast.Attribute(attr=last), attr=verb)
-                ):
-                    if last == name and verb in _ADDING:
-                        end_line = node.end_lineno or node.lineno
-                        yield Site(unit, node.lineno, end_line, node.col_offset, node.end_col_offset)
+            if isinstance(node, ast.Call | ast.Subscript | ast.AugAssign) and _filled_name(node) == name:
+                end_line = node.end_lineno or node.lineno
+                yield Site(unit, node.lineno, end_line, node.col_offset, node.end_col_offset)
+
+
+def _filled_name(node: ast.AST) -> str:
+    """The last part of the name of the container that a node adds to."""
+    match node:
+        case ast.Call(func=ast.Attribute(value=container, attr=verb)) if verb in _ADDING:
+            pass
+        case ast.Subscript(value=container, ctx=ast.Store()) | ast.AugAssign(target=container, op=ast.Add()):
+            pass
+        case _:
+            return ""
+    while isinstance(container, ast.Subscript):  # `memory["states"].append(x)`
+        container = container.value
+    return ast.unparse(container).rpartition(".")[2]
 
 
 def only_its_version_moved(saved: Saved) -> bool:

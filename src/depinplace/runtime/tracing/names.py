@@ -18,6 +18,7 @@ from depinplace_codemods.facts.places import Site
 
 _DOTTED = re.compile(r"(?<![\w.])[^\W\d]\w*(?:\.[^\W\d]\w*)*")
 _MOST_NAMES = 3000
+_MOST_ITEMS = 32
 _OPAQUE = (ModuleType, type, FunctionType, MethodType, torch.Tensor, torch.optim.Optimizer, *CONTAINERS)
 
 
@@ -33,8 +34,11 @@ def attributes(value: Any) -> dict[str, Any]:
     return modules.attributes_in(own)
 
 
-def visible(frame: FrameType, depth: int) -> Iterator[tuple[str, Any]]:
-    """Dotted names and their values, shortest first, down to `depth` attributes."""
+def visible(frame: FrameType, depth: int, with_items: bool = False) -> Iterator[tuple[str, Any]]:
+    """Dotted names and their values, shortest first, down to `depth` attributes.
+
+    `with_items` also goes into short lists and dicts, for such names as `agents[0].actor`.
+    """
     used_globals = {name: frame.f_globals[name] for name in frame.f_code.co_names if name in frame.f_globals}
     names = {**used_globals, **frame.f_locals}
     pending = deque((name, value, 0) for name, value in names.items() if not is_hidden(name))
@@ -44,10 +48,24 @@ def visible(frame: FrameType, depth: int) -> Iterator[tuple[str, Any]]:
             return
         name, value, level = pending.popleft()
         yield name, value
-        if level < depth and not issubclass(type(value), _OPAQUE) and (id(value), level) not in opened:
-            opened.add((id(value), level))
-            members = attributes(value).items()
-            pending += ((f"{name}.{key}", item, level + 1) for key, item in members if not is_hidden(key))
+        if level == depth or (id(value), level) in opened:
+            continue
+        opened.add((id(value), level))
+        for key, member in attributes(value).items():
+            if not is_hidden(key):
+                pending.append((f"{name}.{key}", member, level + 1))
+        if with_items:
+            pending += ((f"{name}[{key!r}]", item, level + 1) for key, item in _objects_in(value))
+
+
+def _objects_in(value: Any) -> Iterator[tuple[int | str, Any]]:
+    """The items that have attributes, each with its index or key."""
+    if type(value) not in (list, tuple, dict) or len(value) > _MOST_ITEMS:
+        return
+    items = value.items() if type(value) is dict else enumerate(value)
+    for key, item in list(items):
+        if type(key) in (int, str) and attributes(item):
+            yield key, item
 
 
 @functools.lru_cache(maxsize=_MOST_NAMES)

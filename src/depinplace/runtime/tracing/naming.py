@@ -20,7 +20,7 @@ from depinplace.runtime.autograd.tensors import is_tensor
 from depinplace.runtime.python.sites import outward
 from depinplace.runtime.tracing import names
 
-_DEPTH = 3  # of attributes, to reach a module
+_DEPTH = 4  # of attributes and items, to reach a module
 
 
 class RunningLayer(NamedTuple):
@@ -44,7 +44,10 @@ class Naming:
 
     @cached_property
     def visible(self) -> list[tuple[str, object]]:
-        return [pair for frame in self._frames for pair in names.visible(frame, _DEPTH)]
+        found: list[tuple[str, object]] = []
+        for frame in self._frames:
+            found += names.visible(frame, _DEPTH, with_items=True)
+        return found
 
     @cached_property
     def _members(self) -> dict[int, tuple[str, object]]:

@@ -19,19 +19,19 @@ from depinplace_codemods.facts.places import Site
 class Poller:
     def __init__(self, tracer: Tracer, lines: LineWatcher) -> None:
         self._tracer, self._lines = tracer, lines
-        self._suspects: set[CallPath] = set()
+        self._paths: set[CallPath] = set()
         self._changed: weakref.WeakSet[Saved] = weakref.WeakSet()
         self._writers: dict[CallPath, Writer] = {}
         self._previous: tuple[Site, ...] = ()
 
-    def suspect(self, path: CallPath) -> None:
-        self._suspects.add(path)
+    def watch(self, path: CallPath) -> None:
+        self._paths.add(path)
         self._lines.poll(self._poll)
 
     def _poll(self, frame: FrameType) -> None:
         tracer = self._tracer
         for saved in list(tracer.copied):
-            watched = saved.path in self._suspects and saved.is_shared and saved not in self._changed
+            watched = saved.path in self._paths and saved.is_shared and saved not in self._changed
             if watched and not same_values(saved.tensor, saved.original):
                 self._changed.add(saved)
                 if not saved.writers() and self._previous:

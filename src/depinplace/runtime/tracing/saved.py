@@ -106,9 +106,12 @@ class Saved:
 
     def writers(self) -> list[Writer]:
         """Those that wrote since the tensor was saved, in order."""
-        ticks = dict(self.log.ticks) if self.log else {}
-        later = [writer for writer, tick in ticks.items() if tick > self.tick]
-        return sorted(later, key=ticks.__getitem__)
+        return writers_since(self.log.ticks, self.tick) if self.log else []
+
+
+def writers_since(ticks: dict[Writer, int], start: int) -> list[Writer]:
+    later = [writer for writer, tick in list(ticks.items()) if tick > start]  # another thread may be writing
+    return sorted(later, key=ticks.__getitem__)
 
 
 class Storages:

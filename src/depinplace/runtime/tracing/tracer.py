@@ -35,6 +35,7 @@ from depinplace.runtime.python.sites import CallPath, Sites
 from depinplace.runtime.tracing import names
 from depinplace.runtime.tracing.naming import running_layer
 from depinplace.runtime.tracing.saved import Inspection, Saved, Storages, Use, WriteLog, Writer, same_values
+from depinplace.runtime.tracing.suspects import Suspects
 from depinplace.runtime.tracing.writers import Writers
 
 # Looking up the names of a saved tensor is slow, so each call path does it for its first few tensors.
@@ -83,6 +84,7 @@ class Tracer:
         self.sites = sites
         self.writers = writers
         self.storages = Storages()
+        self.suspects = Suspects()
         self.copied: weakref.WeakSet[Saved] = weakref.WeakSet()
         self.current_path: Callable[[], CallPath] = sites.current
         # A report shows one line of a save. Only the rules need the whole stack.
@@ -188,7 +190,7 @@ class Tracer:
         self.copied.add(saved)
 
     def unpack(self, saved: Saved) -> torch.Tensor:
-        if saved.use is None:
+        if saved.use is None and saved.log is None:
             saved.use = self.use
         else:
             self.note_use(saved)
@@ -205,6 +207,8 @@ class Tracer:
 
     def note_use(self, saved: Saved) -> None:
         earlier = saved.use
+        if earlier is None and saved.log is not None:
+            self.suspects.note_used(saved)
         if earlier is None or earlier.freer is None:
             saved.use = self.use
         elif earlier is not self.use:
@@ -295,11 +299,14 @@ class Tracer:
         for saved in writing.early:
             if saved.moved:
                 self._log_own_write(saved, writing, args)
+                self.suspects.note_overwritten(saved)
             else:
                 self._drop_copy(saved)  # RReLU saves its noise first, and wants the new value
         for saved in writing.copied:
             if not saved.moved and (saved.unused or not saved.differs()):
                 self._drop_copy(saved)
+            else:
+                self.suspects.note_overwritten(saved)
 
     def _log_own_write(self, saved: Saved, writing: _Writing, args: tuple[Any, ...]) -> None:
         tick = self.tick
@@ -315,7 +322,9 @@ class Tracer:
             self.copied.discard(saved)
             self.storages.add(saved)
 
-    def waiting(self) -> list[Saved]:
-        """The tensors that have been overwritten, in graphs that no backward pass has used yet."""
-        unused = [saved for saved in list(self.copied) if saved.use is None and not saved.unused]
-        return [saved for saved in unused if saved.moved or saved.replacement or saved.differs()]
+    def suspect_writers(self) -> set[Writer]:
+        """The graphs that are alive are asked too, for the writes that passed no kernel."""
+        for saved in list(self.copied):
+            if saved.use is None and (saved.moved or saved.replacement or saved.differs()):
+                self.suspects.note_overwritten(saved)
+        return self.suspects.writers()

@@ -46,10 +46,9 @@ class WrittenLines:
             self._outcome.trace.wrote_in_transform = True
 
     def suspects(self) -> set[Site]:
-        """The writes that overwrote a tensor that is still waiting for its backward pass, less the faults."""
+        """The writes that overwrote a tensor that no backward pass has used, less the faults."""
         suspects = set(self._in_transforms)
-        for saved in self._tracer.waiting():
-            for writer in saved.writers():
-                suspects.update(writer.path.sites[:1])
+        for writer in self._tracer.suspect_writers():
+            suspects.update(writer.path.sites[:1])
         faulty = {fault.written[0].site for fault in self._outcome.trace.faults if fault.written}
         return suspects - faulty
