@@ -63,6 +63,11 @@ ERRORS = {
         "'no_such_package', which is not installed",
     ),
     "a bad input": ("m = nn.Tanh()", {"path": "m.py", "entry": "m", "inputs": ("2x(",)}, "--input"),
+    "an input that does not fit": (
+        "m = nn.Linear(2, 2)",
+        {"path": "m.py", "entry": "m", "inputs": ("4x3",)},
+        "failed with --input 4x3",
+    ),
     "an input without an entry": ("", {"path": "m.py", "inputs": ("2",)}, "--entry"),
     "no backward": ("print(torch.ones(1))", {"path": "m.py"}, "reached no backward pass"),
     "a time-out": ("import time\ntime.sleep(60)", {"path": "m.py", "timeout": 0.5}, "--timeout"),

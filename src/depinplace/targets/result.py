@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from depinplace.protocol.programs import Command, Script
+from depinplace.protocol.programs import Command, Entry, Script, as_flags
 from depinplace.protocol.run import Outcome, Plan
 from depinplace.targets import sandboxes
 from depinplace_codemods.facts.faults import Fault
@@ -107,6 +107,9 @@ class Run:
                 f"The program failed with exit status {self.status}, after depinplace had stopped a training "
                 "loop. If that is the cause, --steps all runs it to its end."
             )
+        program = self.plan.program
+        if isinstance(program, Entry) and (flags := as_flags(program.init, program.inputs)):
+            return f"The model failed with {flags}. If these do not suit it, change --init or --input."
         return f"The program failed by itself, with exit status {self.status}."
 
 
