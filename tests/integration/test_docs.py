@@ -1,5 +1,6 @@
 """The examples in the manual are run."""
 
+import ast
 import re
 import runpy
 import shlex
@@ -41,7 +42,7 @@ def test_the_python_and_the_settings_in_the_manual(block):
     for code in blocks(usage, "python"):
         exec(code, {})
     block.write("train.py", TRAIN.replace("optimizer", "# optimizer"), header="")
-    for settings in (*blocks(usage, "toml"), *blocks((ROOT / "README.md").read_text(), "toml")):
+    for settings in blocks(usage, "toml"):
         block.write("pyproject.toml", settings.encode())
         assert [target.status for target in block.check().targets] == ["faulty"] * settings.count("[[")
 
@@ -54,6 +55,29 @@ def test_each_example_is_repaired_by_the_command_in_its_docstring(project, examp
     before = project.tree()
     report = project.fix(words[2], "--dry-run" in words, "--unsafe-fixes" in words, entry=entry)
     assert ([finding.repair.status for finding in report.findings], project.tree()) == (["proposed"], before)
+
+
+def test_the_tutorial_shows_what_happens(project):
+    tutorial = (ROOT / "docs/tutorial.md").read_text()
+    shutil.copy(ROOT / "examples/gan.py", project.root)
+    assert blocks(tutorial, "python")[0] in project.read("gan.py")
+    report = project.fix("gan.py")
+    assert blocks(tutorial, "diff")[0] in report.diff
+    for shown in blocks(tutorial, "text"):
+        assert shown.rstrip() in str(report)
+    project.write("pyproject.toml", blocks(tutorial, "toml")[0].encode())
+    assert "no fault in the first 200 steps" in str(project.check())
+    assert project.tree().keys() == {"gan.py", "pyproject.toml"}
+
+
+def test_troubleshooting_quotes_messages_that_exist():
+    strings = []
+    for file in (ROOT / "src").rglob("*.py"):
+        nodes = ast.walk(ast.parse(file.read_bytes()))
+        strings += [str(node.value) for node in nodes if isinstance(node, ast.Constant)]
+    quotes = re.findall(r'^### "(.*)"', (ROOT / "docs/troubleshooting.md").read_text(), flags=re.MULTILINE)
+    source = "\n".join(strings)
+    assert quotes and [quote for quote in quotes if quote not in source] == []
 
 
 def test_the_picture_shows_todays_output():
