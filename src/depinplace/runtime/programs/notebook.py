@@ -18,7 +18,7 @@ from depinplace.protocol.errors import CannotCheck
 from depinplace.protocol.notebooks import Cell, code_cells
 from depinplace.protocol.programs import is_notebook
 from depinplace.runtime.programs.jupyter.failures import Failures
-from depinplace.runtime.programs.jupyter.hosted import HostedModules
+from depinplace.runtime.programs.jupyter.hosted import HostedModules, draw_bars_as_text
 from depinplace.runtime.programs.jupyter.installers import Installers
 from depinplace.runtime.programs.jupyter.shell import Shell
 from depinplace.runtime.programs.jupyter.skips import Skips
@@ -52,18 +52,22 @@ class _Cells:
                 self._skips.at(unit, 1, "Skipped the cell: it is tagged `skip-execution`.")
                 continue
             self._sources.append(cell.source)
-            is_meant_to_fail = "raises-exception" in cell.tags
-            error = self.raises(unit, cell) if is_meant_to_fail else self._run_cell(unit, cell)
-            if error is None or isinstance(error, _CellStopped):
-                continue
-            if not isinstance(error, Exception) or isinstance(error, CannotCheck):
-                raise error
-            if is_meant_to_fail and not self._session.plan.replay:
-                self._failures.record(unit, error, "The cell fails, as its tag says")
-            elif not self._failures.is_passed_over(unit, error, self._sources, self._has_trained()):
-                if isinstance(error, UsageError):
-                    raise CannotCheck(f"{cell_filename(unit)}: {error}")
-                raise error
+            if "raises-exception" in cell.tags:
+                error = self.raises(unit, cell)
+            else:
+                error = self._run_cell(unit, cell)
+            if error is not None and not isinstance(error, _CellStopped):
+                self._pass_over_or_raise(unit, cell, error)
+
+    def _pass_over_or_raise(self, unit: Unit, cell: Cell, error: BaseException) -> None:
+        if not isinstance(error, Exception) or isinstance(error, CannotCheck):
+            raise error
+        if "raises-exception" in cell.tags and not self._session.plan.replay:
+            self._failures.record(unit, error, "The cell fails, as its tag says")
+        elif not self._failures.is_passed_over(unit, error, self._sources, self._has_trained()):
+            if isinstance(error, UsageError):
+                raise CannotCheck(f"{cell_filename(unit)}: {error}")
+            raise error
 
     def raises(self, unit: Unit, cell: Cell) -> BaseException | None:
         """Below a frame of this name an in-place error is taken as intended, as inside `pytest.raises`."""
@@ -163,6 +167,9 @@ def run(session: Session, path: str) -> None:
     os.chdir(os.path.dirname(path))  # as Jupyter does
     sys.path.insert(0, os.getcwd())
     sys.argv = [""]
+    # As on a hosted machine, `!python` is the notebook's own.
+    os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+    draw_bars_as_text()
     installers = Installers(skips)
     shell = Shell.start(os.path.join(session.plan.folder, "tmp"), session.sites, skips, installers)
     cells = _Cells(session, shell, skips)

@@ -54,6 +54,17 @@ class Failures:
         self._skips.at(cell, _failed_line(cell, error), sentence)
 
 
+def starts_training(command: str) -> bool:
+    """Whether a shell line runs a Python script that calls something that trains."""
+    if not _STARTS_PROGRAM.search(f"!{command}"):
+        return False
+    for word in command.split():
+        script = Path(word.strip("'\""))
+        if script.suffix == ".py" and script.is_file():
+            return _may_train(script.read_text("utf-8", errors="replace"), ())
+    return False
+
+
 def _failed_line(cell: Unit, error: Exception) -> int:
     for frame, line in traceback.walk_tb(error.__traceback__):
         if frame.f_code.co_filename == cell_filename(cell):

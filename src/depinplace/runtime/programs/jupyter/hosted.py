@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Sequence
+from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
@@ -23,6 +25,13 @@ def _host_of(module: str) -> str | None:
         if f"{module}.".startswith(f"{package}."):
             return host
     return None
+
+
+def draw_bars_as_text() -> None:
+    """`tqdm.notebook` needs ipywidgets, which every hosted machine has and few others do."""
+    if find_spec("tqdm") and not find_spec("ipywidgets"):
+        text, widgets = import_module("tqdm.std"), import_module("tqdm.notebook")
+        vars(widgets).update(tqdm=text.tqdm, tqdm_notebook=text.tqdm, trange=text.trange, tnrange=text.trange)
 
 
 class _Absent(str):

@@ -5,15 +5,17 @@ from __future__ import annotations
 import importlib
 import os
 import shlex
+import shutil
+import subprocess
 from pathlib import Path
 from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
-from IPython.utils import process
 from IPython.utils.text import SList
 from traitlets.config import Config
 
 from depinplace.runtime.programs.jupyter import installers
+from depinplace.runtime.programs.jupyter.failures import starts_training
 from depinplace.runtime.programs.jupyter.installers import Installers
 from depinplace.runtime.programs.jupyter.skips import Skips
 from depinplace.runtime.python import written_cells
@@ -21,6 +23,7 @@ from depinplace.runtime.python.sites import Sites, cell_filename
 from depinplace_codemods.facts.places import Unit
 
 _SCRIPTS = ("bash", "sh", "script", "system", "sx", "!")
+_BASH = shutil.which("bash") if os.name == "posix" else None
 _UNKNOWN = "IPython has no such magic here"
 
 
@@ -55,8 +58,14 @@ class Shell(InteractiveShell):  # type: ignore[misc]
         command = self.var_expand(cmd, depth=1)
         if command.rstrip().endswith("&"):
             self._skips.here(command, "it would run in the background")
-        else:
-            self.user_ns["_exit_code"] = process.system(self._installers.removed_from(command))
+            return
+        # Colab's shell is bash. `Installers` takes the installers out as the process starts.
+        status = subprocess.call(command, shell=True, executable=_BASH, stdin=subprocess.DEVNULL)
+        self.user_ns["_exit_code"] = status
+        if status and starts_training(command):  # Jupyter would go on, and leave that training unchecked
+            raise subprocess.CalledProcessError(status, command)
+        if status:
+            self._skips.failed(command, status)
 
     def getoutput(self, cmd: str, split: bool = True, depth: int = 0) -> Any:
         if cmd.rstrip().endswith("&"):

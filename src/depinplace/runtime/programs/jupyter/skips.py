@@ -17,8 +17,12 @@ class Skips:
 
     def here(self, text: str, reason: str) -> None:
         """`text` is part of the user's line that is running."""
-        shown = textwrap.shorten(text, 100, placeholder=" ...")
-        note = f"Skipped `{shown}`: {reason}."
+        self._at_running_line(f"Skipped `{_shortened(text)}`: {reason}.")
+
+    def failed(self, command: str, status: int) -> None:
+        self._at_running_line(f"`{_shortened(command)}` failed, with exit status {status}.")
+
+    def _at_running_line(self, note: str) -> None:
         if frames := self._sites.frames():
             site = self._sites.site(frames[0])
             self.at(site.unit, site.line, note)
@@ -32,3 +36,7 @@ class Skips:
         note = f"{place}:{line}: {sentence}"
         if note not in self._notes:
             self._notes.append(note)
+
+
+def _shortened(text: str) -> str:
+    return textwrap.shorten(text, 100, placeholder=" ...")
