@@ -4,6 +4,7 @@ python benchmarks/speed.py [--device cuda] [--rounds N] [step] [whole] [memory] 
 """
 
 import argparse
+import compileall
 import contextlib
 import functools
 import os
@@ -24,6 +25,7 @@ import psutil
 import torch
 
 import depinplace
+import depinplace_codemods
 import growing
 import workloads
 from depinplace import pipeline
@@ -117,7 +119,9 @@ def whole(options: argparse.Namespace) -> None:
         Path("model.py").write_text(source)
         subprocess.run([*TOOL, "fix", "model.py", "--entry", "Block"], check=True, capture_output=True)
 
-    fix()  # fills the caches of bytecode and files
+    for package in (depinplace, depinplace_codemods):  # as pip does, except in an editable install
+        compileall.compile_dir(package.__path__[0], quiet=1)
+    fix()  # fills the cache of files
     print("whole:", ratios(options.rounds, time.perf_counter, plain, fix=fix))
 
 
