@@ -10,22 +10,21 @@ from dataclasses import dataclass, field, replace
 from depinplace.diagnosis.subject import Subject
 from depinplace.findings import Verification
 from depinplace.protocol.programs import Entry
-from depinplace.protocol.reference import Comparison, Purpose, Replay, Values
+from depinplace.protocol.reference import Comparison, Replay, Values
 from depinplace.protocol.run import Outcome, Plan
-from depinplace.protocol.tracing import TracePlan
-from depinplace.repair.calibration import Calibration, unrecorded_lines
-from depinplace.repair.edited import apply, in_original
+from depinplace.repair.calibration import Calibration
+from depinplace.repair.edited import in_original
+from depinplace.repair.irreproducible import likely_cause
+from depinplace.repair.trial import Trial
 from depinplace.sources.documents import Documents
 from depinplace.targets.runs import Run, Runner
-from depinplace_codemods.edits import Edit, Insert, Move
+from depinplace_codemods.edits import Edit
 from depinplace_codemods.facts.faults import Fault
 from depinplace_codemods.facts.places import Line, Unit
-from depinplace_codemods.source.text import Edited, split_lines
+from depinplace_codemods.source.text import Edited
 
 _TRACEBACK_LINE = re.compile(r'File "(.+?)(?::cell (\d+))?", line (\d+)')
-_ERROR_LINE = re.compile(r"(\[\w+\]: )?[\w.]*(Error|Exception)\b")
 _STILL_RAISES = re.compile("in-?place|single memory location|graph a second time|[Ii]nference tensors")
-_ASSIGNED = re.compile(r"(?:^\s*(?:for |with .* as )?|; )([\w, ()*]+?)\s*(?:=(?!=)| in |:\s*$)")
 
 
 @dataclass
@@ -46,155 +45,93 @@ class Verifier:
         """With `traced`, the faults that are left are bridged and listed. Without, PyTorch is on its own."""
         if traced and not edits:
             return self._verify_unedited()
-        edited = apply(self._documents, edits)
-        files = self._documents.edited({unit: new.text for unit, new in edited.items()})
-        verdict = Verdict()
+        trial = Trial(self._documents, edits)
+        remaining: list[Fault] = []
+        verifications = []
         for subject in self._subjects:
-            assert subject.run is not None
-            if edits and subject.files.isdisjoint(files):
-                verdict.remaining += subject.faults
+            if edits and subject.files.isdisjoint(trial.files):
+                remaining += subject.faults
                 continue
+            if Calibration(self._runner, subject).lost_reference:
+                return Verdict("the unedited program ended otherwise when it was recorded again")
+            reference = _reference_of(subject)
             bridged = traced and bool(subject.faults)
-            replay = _replay(subject.run, edits, edited, _comparison(edits))
-            trace = _trace_plan(subject.run, edited) if bridged else None
-            run = self._compare(subject, replace(subject.run.plan, trace=trace), replay, files)
-            _judge(verdict, subject.run, run, edited)
-            if verdict.failure:
-                break
-            verdict.remaining += [in_original(fault, edited) for fault in run.faults]
-            verdict.verifications.append(_summary(_name_of_check(edits, bridged), run))
+            run = self._run_through_noise(subject, trial.plan(reference.plan, bridged), trial.files)
+            if rejection := _rejection(reference, run, trial.edited):
+                return rejection
+            remaining += [in_original(fault, trial.edited) for fault in run.faults]
+            verifications.append(_summary(_name_of_check(edits, bridged), run))
             if not bridged and any(outcome.process.used_compile for outcome in run.outcomes):
-                compiled = replace(run.plan, compiled=True, replay=replace(replay, comparison=None))
-                self._also_compiled(verdict, subject, compiled, files)
-        return verdict
+                compiled = self._runner.run(subject.target, trial.compiled_plan(reference.plan), trial.files)
+                if compiled.failure and not compiled.tests_failed:
+                    return Verdict(f"it does not run under torch.compile: {_last_line(compiled)}")
+                verifications.append(_summary("compiled", compiled))
+        return Verdict(remaining=remaining, verifications=verifications)
 
     def measure(self, edits: Sequence[Edit]) -> str | None:
         """What the edits change on plain PyTorch, in the user's terms. None if the program does not run."""
-        edited = apply(self._documents, edits)
-        files = self._documents.edited({unit: new.text for unit, new in edited.items()})
-        effects = []
+        trial = Trial(self._documents, edits)
+        effect = ""
         for subject in self._subjects:
-            assert subject.run is not None
-            if subject.files.isdisjoint(files):
+            if subject.files.isdisjoint(trial.files):
                 continue
-            replay = _replay(subject.run, edits, edited, Comparison.FULL)
-            replay = replace(replay, purpose=Purpose.MEASURE_EFFECT)
-            run = self._compare(subject, replace(subject.run.plan, trace=None), replay, files)
-            verdict = Verdict()
-            _judge(verdict, subject.run, run, edited)
-            if verdict.failure and not verdict.differs:
+            reference = _reference_of(subject)
+            run = self._run_through_noise(subject, trial.measuring_plan(reference.plan), trial.files)
+            rejection = _rejection(reference, run, trial.edited)
+            if rejection and not rejection.differs:
                 return None
-            effects += [outcome.values.effect for outcome in _held_to_reference(subject.run, run)]
-        return next(filter(None, effects), "the same numbers on this run")
-
-    def _compare(self, subject: Subject, plan: Plan, replay: Replay, files: dict[str, bytes]) -> Run:
-        """Runs again for as long as the mismatch may have been the program's own noise."""
-        assert subject.run is not None
-        calibration = Calibration(self._runner, subject)
-        while True:
-            replay = replace(replay, noise=calibration.noise)
-            run = self._runner.run(subject.target, replace(plan, record=False, replay=replay), files)
-            mismatched = _first_mismatched(subject.run, run)
-            if not mismatched or _crashed(subject.run, run) or not calibration.may_explain(mismatched):
-                return run
-
-    def _verify_unedited(self) -> Verdict:
-        verdict = Verdict()
-        for subject in self._subjects:
-            assert subject.run is not None
-            run = Calibration(self._runner, subject).second_run()
-            _judge(verdict, subject.run, run, {})
-            if verdict.failure:
-                if lines := unrecorded_lines(subject, self._documents):
-                    verdict.failure += f". The cause may be at {', '.join(lines)}"
-                break
-            verdict.remaining += run.faults
-        return verdict
-
-    def _also_compiled(self, verdict: Verdict, subject: Subject, plan: Plan, files: dict[str, bytes]) -> None:
-        run = self._runner.run(subject.target, plan, files)
-        if run.failure and not run.tests_failed:
-            verdict.failure = f"it does not run under torch.compile: {_last_line(run)}"
-        else:
-            verdict.verifications.append(_summary("compiled", run))
+            for outcome in _held_to_reference(reference, run):
+                effect = effect or outcome.values.effect
+        return effect or "the same numbers on this run"
 
     def against_known_good(self, subject: Subject) -> Verdict:
         """A safe repair equals the reference, so it equals the known-good model if the reference does."""
+        reference = _reference_of(subject)
         program = subject.target.plan.program
-        assert subject.run is not None and isinstance(program, Entry)
-        stand_in = replace(program, known_good=subject.target.request.reference or "")
+        assert isinstance(program, Entry)
         plan = replace(
-            subject.target.plan, program=stand_in, replay=Replay(subject.run.plan.folder, Comparison.RESULTS)
+            subject.target.plan,
+            program=replace(program, known_good=subject.target.request.reference or ""),
+            replay=Replay(reference.plan.folder, Comparison.RESULTS),
         )
         run = self._runner.run(subject.target, plan)
-        verdict = Verdict(verifications=[_summary("known-good", run)])
-        _judge(verdict, subject.run, run, {})
+        verdict = _rejection(reference, run, {}) or Verdict()
+        verdict.verifications.append(_summary("known-good", run))
         return verdict
 
+    def _run_through_noise(self, subject: Subject, plan: Plan, files: dict[str, bytes]) -> Run:
+        """Runs again for as long as the mismatch may have been the program's own noise."""
+        assert plan.replay
+        reference = _reference_of(subject)
+        calibration = Calibration(self._runner, subject)
+        while True:
+            replay = replace(plan.replay, noise=calibration.noise)
+            run = self._runner.run(subject.target, replace(plan, replay=replay), files)
+            mismatched = _first_mismatched(reference, run)
+            if not mismatched or _crashed(reference, run) or not calibration.may_explain(mismatched):
+                return run
 
-def _comparison(edits: Sequence[Edit]) -> Comparison:
-    unsafe = [edit for edit in edits if not edit.safe]
-    if not unsafe:
-        return Comparison.FULL
-    if not all(edit.keeps_first_loss for edit in unsafe):
-        return Comparison.TRAINED
-    if all(edit.keeps_first_step for edit in unsafe):
-        return Comparison.FIRST_STEP
-    return Comparison.FIRST_LOSS
+    def _verify_unedited(self) -> Verdict:
+        remaining = []
+        for subject in self._subjects:
+            run = Calibration(self._runner, subject).second_run()
+            if rejection := _rejection(_reference_of(subject), run, {}):
+                if cause := likely_cause(subject, self._documents):
+                    rejection.failure += f". {cause}"
+                return rejection
+            remaining += run.faults
+        return Verdict(remaining=remaining)
+
+
+def _reference_of(subject: Subject) -> Run:
+    assert subject.run is not None
+    return subject.run
 
 
 def _name_of_check(edits: Sequence[Edit], bridged: bool) -> str:
     if not all(edit.safe for edit in edits):
         return "unsafe"
     return "bridged" if bridged else "plain"
-
-
-def _replay(
-    reference: Run, edits: Sequence[Edit], edited: dict[Unit, Edited], comparison: Comparison
-) -> Replay:
-    split_roots: set[Line] = set()
-    for edit in edits:
-        split_roots.update(edit.split_roots)
-    return Replay(
-        reference.plan.folder,
-        comparison,
-        origins={unit: new.origins for unit, new in edited.items()},
-        split_roots=frozenset(split_roots),
-        limits_backward=any(edit.limits_backward for edit in edits),
-        refutes=comparison is Comparison.FULL,
-        rebound=frozenset(_rebound_names(edits, edited)),
-    )
-
-
-def _rebound_names(edits: Sequence[Edit], edited: dict[Unit, Edited]) -> Iterator[str]:
-    """Of two updates that both assign `loss`, a repair may change which is the last."""
-    for edit in edits:
-        for change in edit.changes:
-            new = edited[change.unit]
-            if isinstance(change, Insert):
-                lines = list(change.lines)
-            else:
-                old = range(change.first, change.last + 1) if isinstance(change, Move) else [change.line]
-                pairs = zip(split_lines(new.text), new.origins, strict=False)
-                lines = [line for line, origin in pairs if origin in old]
-            for line in lines:
-                for targets in _ASSIGNED.findall(line):
-                    yield from re.findall(r"\w+", targets)
-
-
-def _trace_plan(reference: Run, edited: dict[Unit, Edited]) -> TracePlan:
-    """The reference's, with its lines where the edits have put them."""
-    trace = reference.plan.trace
-    assert trace is not None
-    expands = set()
-    for unit, line in trace.bridge_expands:
-        if unit not in edited:
-            expands.add((unit, line))
-            continue
-        for number, origin in enumerate(edited[unit].origins, 1):
-            if origin == line:
-                expands.add((unit, number))
-    return replace(trace, bridge_expands=frozenset(expands))
 
 
 def _trained(run: Run) -> set[str]:
@@ -222,28 +159,27 @@ def _crashed(reference: Run, run: Run) -> bool:
     return bool(run.failure) and not (run.tests_failed and reference.tests_failed)
 
 
-def _judge(verdict: Verdict, reference: Run, run: Run, edited: dict[Unit, Edited]) -> None:
-    raised = [outcome.trace.raised for outcome in run.outcomes if outcome.trace.raised]
+def _rejection(reference: Run, run: Run, edited: dict[Unit, Edited]) -> Verdict | None:
+    """None if the run did what the reference did."""
+    for outcome in run.outcomes:
+        if outcome.trace.raised:
+            return Verdict(f"PyTorch still raises: {outcome.trace.raised}", still_raises=True)
+    if _crashed(reference, run):
+        error = _last_line(run)
+        still_raises = bool(_STILL_RAISES.search(error))
+        return Verdict(f"it fails: {error}", still_raises=still_raises, crashed_at=_crash_line(run, edited))
+    if mismatched := _first_mismatched(reference, run):
+        return Verdict(mismatched.mismatch, differs=True)
     finished = {outcome.process.label for outcome in run.outcomes if outcome.process.finished}
-    if raised:
-        verdict.failure = f"PyTorch still raises: {raised[0]}"
-        verdict.still_raises = True
-    elif _crashed(reference, run):
-        verdict.failure = f"it fails: {_last_line(run)}"
-        verdict.still_raises = bool(_STILL_RAISES.search(_last_line(run)))
-        verdict.crashed_at = _crash_line(run, edited)
-    elif mismatched := _first_mismatched(reference, run):
-        verdict.failure = mismatched.mismatch
-        verdict.differs = True
-    elif _trained(reference) - finished:
-        verdict.failure = "a process that trained in the reference run did not train"
+    if _trained(reference) - finished:
+        return Verdict("a process that trained in the reference run did not train")
+    return None
 
 
 def _last_line(run: Run) -> str:
-    errors = list(filter(_ERROR_LINE.match, run.output.splitlines()))
     reported = any(outcome.process.error for outcome in run.outcomes)
-    if errors and run.status and not reported:
-        return errors[-1][:300]
+    if run.last_error and run.status and not reported:
+        return run.last_error
     return run.failure
 
 
