@@ -108,6 +108,13 @@ def test_the_cpu_stands_in_and_the_report_says_so(project, path):
 
 
 @needs_no_gpu
+def test_a_command_whose_optimizer_imports_dynamo_after_the_redirection(project):
+    copy(project, PROGRAMS / "faulty" / "transformer_residual.py")
+    report = project.check(command=("python", "train.py"), device="cpu")
+    assert (report.exit_code, summary(report)) == (1, [("overwritten-saved-tensor", 15)]), str(report)
+
+
+@needs_no_gpu
 def test_a_program_that_falls_back_is_told_of_the_fault_that_a_gpu_has(project):
     copy(project, PROGRAMS / "falls_back.py")
     report = project.fix("train.py")

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -58,14 +58,15 @@ class Stream(nullcontext[Any]):
 
 def redirected(placement: Placement) -> ExitStack:
     stack = ExitStack()
-    answers = _constant_answers() | _current_device(placement)
     for module in (torch.cuda, torch.mps):
+        # No object may stand for two of torch's: Dynamo has a rule for each, by identity, and refuses a clash.
+        answers = _constant_answers() | _current_device(placement)
         for name, answer in answers.items():
             if hasattr(module, name):
                 stack.enter_context(replaced(module, name, answer))
     for name in ("range_push", "range_pop", "mark"):
         stack.enter_context(replaced(torch.cuda.nvtx, name, _answering(0)))
-    stack.enter_context(replaced(torch.cuda.nvtx, "range", _no_context))
+    stack.enter_context(replaced(torch.cuda.nvtx, "range", _empty_context("range")))
     stack.enter_context(replaced(torch, "Generator", _generator_class(placement)))
     return stack
 
@@ -81,9 +82,6 @@ def _constant_answers() -> dict[str, Any]:
         "Stream": Stream,
         "current_stream": _answering(Stream()),
         "default_stream": _answering(Stream()),
-        "stream": _no_context,
-        "device": _no_context,
-        "device_of": _no_context,
         "is_current_stream_capturing": _answering(False),
         "is_bf16_supported": _answering(True),
         "get_device_name": _answering(_PROPERTIES.name),
@@ -93,17 +91,22 @@ def _constant_answers() -> dict[str, Any]:
         "recommended_max_memory": _answering(_MEMORY),
         "memory_summary": _answering(""),
         "memory_stats": _answering(defaultdict(int)),
-        "initial_seed": torch.initial_seed,
+        "initial_seed": lambda: torch.initial_seed(),
         "get_rng_state": lambda *args, **kwargs: torch.get_rng_state(),
         "get_rng_state_all": lambda: [torch.get_rng_state()],
     }
-    answers.update(dict.fromkeys(_DO_NOTHING, _answering(None)))
-    answers.update(dict.fromkeys(_COUNT_NOTHING, _answering(0)))
+    for name in _DO_NOTHING:
+        answers[name] = _answering(None)
+    for name in _COUNT_NOTHING:
+        answers[name] = _answering(0)
+    for name in ("stream", "device", "device_of"):
+        answers[name] = _empty_context(name)
     return answers
 
 
-def _no_context(*args: Any, **kwargs: Any) -> AbstractContextManager[None]:
-    return Stream()
+def _empty_context(name: str) -> type:
+    """A class, because torch asks `isinstance(value, torch.cuda.device)`."""
+    return type(name, (Stream,), {})
 
 
 def _current_device(placement: Placement) -> dict[str, Any]:
