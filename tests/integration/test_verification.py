@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import marked_edits
-from depinplace.runtime.reference import values
+from depinplace.runtime.reference import storage, tolerance
 from programs import FIXTURES
 
 PROGRAMS = FIXTURES / "verification"
@@ -96,13 +96,13 @@ def test_too_much_noise_is_no_reference(project, noisy):
 
 def test_a_sketch_still_catches_an_error_of_8e_4(tmp_path):
     gradient = torch.randn(1 << 18, generator=torch.Generator().manual_seed(0))
-    stored = values.ValueWriter(str(tmp_path / "values")).add("", gradient, whole=False)
+    stored = storage.ValueWriter(str(tmp_path / "values")).add("", gradient, whole=False)
     assert stored.count == gradient.numel() // 64
     one_element = gradient.clone()
     one_element[12345] += 8e-4 * gradient.abs().max()
-    reader = values.ValueReader(str(tmp_path / "values"))
+    reader = storage.ValueReader(str(tmp_path / "values"))
     for changed, is_caught in [(gradient * 1.0008, True), (one_element, True), (gradient * 1.000001, False)]:
-        assert (reader.difference(stored, changed).gap.largest > values.tolerance(torch.float32)) == is_caught
+        assert tolerance.is_rounding(reader.difference(stored, changed), torch.float32) != is_caught
 
 
 def test_randomness_that_no_seed_controls_is_replayed(project):

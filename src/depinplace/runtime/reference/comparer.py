@@ -12,14 +12,15 @@ from typing import Any
 import torch
 
 from depinplace.protocol import folder as run_folder
-from depinplace.protocol.reference import LARGEST_NOISE, Gap, Purpose, Replay
+from depinplace.protocol.reference import Gap, Purpose, Replay
 from depinplace.protocol.run import Outcome
 from depinplace.runtime.reference import keys, mismatches, tolerance, values
+from depinplace.runtime.reference.differences import Difference
 from depinplace.runtime.reference.keys import Key
 from depinplace.runtime.reference.ledger import Index, Ledger, Taken
 from depinplace.runtime.reference.mismatches import Mismatch
 from depinplace.runtime.reference.scope import Scope
-from depinplace.runtime.reference.values import Difference, Stored
+from depinplace.runtime.reference.storage import Stored, ValueReader
 
 _MEASURES_NOISE = (Purpose.MEASURE_NOISE, Purpose.FIND_UNINITIALIZED)
 _UNSTABLE = Gap(math.inf)  # the noise of state that the unedited program does not repeat
@@ -34,7 +35,7 @@ class Comparer(Ledger):
         index_path = Path(f"{stem}.index")
         self.index = run_folder.load(index_path) if index_path.exists() else Index()
         self.scope = Scope(replay, self.index)
-        self._reader = values.ValueReader(f"{stem}.values")
+        self._reader = ValueReader(f"{stem}.values")
         self._noise = replay.noise.get(outcome.process.label, {})
         self._expected = {key: value for key, value in self.index.values.items() if self._is_compared(key)}
         self._mismatches: list[Mismatch] = []
@@ -44,21 +45,29 @@ class Comparer(Ledger):
         return self.scope.covers(key) and self._noise.get(_source_of_noise(key)) != _UNSTABLE
 
     def _add_tensor(self, key: Key, taken: Taken) -> None:
-        stored = self.index.values.get(key)
-        is_alike = isinstance(stored, Stored) and stored.description == taken.description
+        expected = self.index.values.get(key)
+        stored = None
+        if isinstance(expected, Stored) and expected.description == taken.description:
+            stored = expected
         if key.kind == keys.STEPPED:
-            if is_alike and self.scope.is_full:
-                self._reader.overwrite(taken.tensor, self.index.values[key])
-            elif self.scope.is_full and self._rounds_differently and not self.index.pinned:
-                self._result.drifted = True
+            self._continue_from(stored, taken.tensor)
             return
         if self._claim(key) and not self._is_dead_name(key, taken.tensor):
-            if is_alike:
-                self._compare(key, self.index.values[key], taken)
+            if stored:
+                self._compare(key, stored, taken)
             else:
-                self._fail(Mismatch(key, f"is {taken.description}, and {_shown(stored)} in the reference"))
-        if is_alike and key.kind == keys.GRADIENT and self.index.pinned:
-            self._reader.overwrite(taken.tensor, self.index.values[key])
+                self._fail(Mismatch(key, f"is {taken.description}, and {_shown(expected)} in the reference"))
+        if stored and key.kind == keys.GRADIENT and self.index.pinned:
+            self._reader.overwrite(taken.tensor, stored)
+
+    def _continue_from(self, stored: Stored | None, parameter: torch.Tensor) -> None:
+        """After a step, gives a parameter the reference's values, so that rounding does not add up."""
+        if not self.scope.is_full:
+            return
+        if stored:
+            self._reader.overwrite(parameter, stored)
+        elif self._rounds_differently and not self.index.pinned:
+            self._result.drifted = True
 
     def _add_plain(self, key: Key, value: Any) -> None:
         if self._claim(key) and (expected := self.index.values[key]) != value:
@@ -87,20 +96,24 @@ class Comparer(Ledger):
         dtype = taken.flat.dtype
         if key.kind in keys.GRADIENTS and self.autocast:
             dtype = self.autocast  # a float32 gradient has been summed in the lower precision
-        is_rounding = tolerance.is_rounding(difference, dtype)
-        if not is_rounding and tolerance.is_zero_gradient(difference, dtype, taken.layer_scale):
+        if self._accepts(key, difference, dtype, taken.layer_scale):
             self._rounds_differently = True
-        elif self._purpose in _MEASURES_NOISE and difference.gap.largest <= max(
-            LARGEST_NOISE, values.tolerance(dtype)
-        ):
-            self._rounds_differently = True
-            if tolerance.matters_as_noise(difference, dtype):
-                self._note_noise(key, difference.gap)
-        elif is_rounding or tolerance.is_noise(difference, dtype, self._noise.get(_source_of_noise(key))):
-            self._rounds_differently = True
-            self._result.largest_error = max(self._result.largest_error, difference.gap.largest)
         else:
             self._fail(Mismatch(key, mismatches.how_it_differs(difference), difference))
+
+    def _accepts(self, key: Key, difference: Difference, dtype: torch.dtype, layer_scale: float) -> bool:
+        """Also notes the size of what it accepts: as noise, or as the largest error."""
+        is_rounding = tolerance.is_rounding(difference, dtype)
+        if not is_rounding and tolerance.is_zero_gradient(difference, dtype, layer_scale):
+            return True
+        if self._purpose in _MEASURES_NOISE and tolerance.may_be_noise(difference, dtype):
+            if tolerance.matters_as_noise(difference, dtype):
+                self._note_noise(key, difference.gap)
+            return True
+        if is_rounding or tolerance.is_noise(difference, dtype, self._noise.get(_source_of_noise(key))):
+            self._result.largest_error = max(self._result.largest_error, difference.gap.largest)
+            return True
+        return False
 
     def _note_noise(self, key: Key, gap: Gap) -> None:
         source = _source_of_noise(key)

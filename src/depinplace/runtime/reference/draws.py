@@ -22,6 +22,7 @@ from typing import Any
 
 import torch
 
+from depinplace.runtime.overlay.redirects import BuiltinLike
 from depinplace.runtime.python.patches import after_import, replaced, wrapped
 from depinplace.runtime.python.sites import Sites, outward
 from depinplace.runtime.reference.ledger import Ledger, Reference
@@ -29,18 +30,7 @@ from depinplace.runtime.reference.ledger import Ledger, Reference
 _MOST_DRAWS = 100_000  # by one stack
 _CLOCKS = ("time", "monotonic", "perf_counter", "time_ns", "monotonic_ns", "perf_counter_ns")
 # Modules that draw for their caller.
-_GO_BETWEENS = {"random", "secrets", "uuid", __name__, wrapped.__module__}
-
-
-class _Patched:
-    """Stands for a built-in function. Unlike a Python function, it does not bind as a class's attribute."""
-
-    def __init__(self, original: Any, around: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, original)
-        self._original, self._around = original, around
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._around(self._original, *args, **kwargs)
+_GO_BETWEENS = {"random", "secrets", "uuid", __name__, wrapped.__module__, BuiltinLike.__module__}
 
 
 class Draws:
@@ -54,7 +44,7 @@ class Draws:
         stack = ExitStack()
 
         def patch(owner: Any, name: str, around: Callable[..., Any]) -> None:
-            stack.enter_context(replaced(owner, name, _Patched(getattr(owner, name), around)))
+            stack.enter_context(replaced(owner, name, BuiltinLike(getattr(owner, name), around)))
 
         def patch_numpy(module: ModuleType) -> None:
             patch(module, "seed", self._set_seed)

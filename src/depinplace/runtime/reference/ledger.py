@@ -28,6 +28,7 @@ from depinplace.protocol.run import Outcome, Plan
 from depinplace.runtime.autograd import modes
 from depinplace.runtime.reference import keys, values
 from depinplace.runtime.reference.keys import Key
+from depinplace.runtime.reference.storage import ValueReader, ValueWriter
 
 _SMALL_BUDGET = 64 << 20
 _ALWAYS_SKETCHED = (keys.PARAMETER, keys.VARIABLE)
@@ -104,8 +105,8 @@ class Reference(Ledger):
     def __init__(self, outcome: Outcome, plan: Plan) -> None:
         super().__init__(outcome)
         self._stem = os.path.join(plan.folder, outcome.process.label)
-        self._writer = values.ValueWriter(f"{self._stem}.values")
-        self._reader = values.ValueReader(f"{self._stem}.values")
+        self._writer = ValueWriter(f"{self._stem}.values")
+        self._reader = ValueReader(f"{self._stem}.values")
         self.index = Index(pinned=plan.replay is not None, trained=self.trained)
 
     def _add_tensor(self, key: Key, taken: Taken) -> None:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from depinplace.runtime.reference import keys
+from depinplace.runtime.reference.differences import Difference
 from depinplace.runtime.reference.keys import Key
-from depinplace.runtime.reference.values import Difference
 
 Spell = Callable[[str], str]
 _MOST_NAMES = 3

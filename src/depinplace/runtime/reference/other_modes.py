@@ -32,6 +32,7 @@ EVAL, BFLOAT16 = "in eval mode", "in bfloat16"
 _MOST_BYTES = 32 << 20  # of all the arguments that are kept
 _MOST_OUTERMOST = 4  # instances of one class
 _MOST_CALLS = 8
+# Both are processor time, so that a busy machine compares as much as an idle one.
 _SECONDS = 5.0  # after which no further call is chosen
 _SLOW_SECONDS = 0.5  # bfloat16 can take a CPU fifty times as long as float32
 
@@ -84,14 +85,17 @@ class FirstCalls:
         return result
 
     def _keep(self, module: torch.nn.Module, is_nested: bool, args: Any, kwargs: Any) -> _FirstCall | None:
+        """Keeps the call if the user wrote the module's class, or if it is an outermost `Sequential`."""
         kind = type(module)
         count = self._classes.setdefault(kind, 0)
         if count >= _MOST_OUTERMOST or id(module) in self._outermost:
             return None
-        is_sequence = isinstance(module, torch.nn.Sequential) and not is_nested
-        if not is_sequence and not self._methods(kind):
-            self._classes[kind] = 0 if isinstance(module, torch.nn.Sequential) else _MOST_OUTERMOST
-            return None
+        if not self._methods(kind):
+            if not isinstance(module, torch.nn.Sequential):
+                self._classes[kind] = _MOST_OUTERMOST  # no other instance needs a look
+                return None
+            if is_nested:
+                return None
         self._classes[kind] += 1
         self._outermost.add(id(module))
         arguments = Arguments.copy_of(args, kwargs, self._room)
@@ -102,7 +106,7 @@ class FirstCalls:
         return self._calls[-1]
 
     def _methods(self, kind: type) -> set[tuple[str, str]]:
-        """The file and the name of each method that the user wrote."""
+        """The file, and the name with the first line, of each method that the user wrote."""
         found = set()
         for base in kind.__mro__:
             for method in vars(base).values():
@@ -137,31 +141,30 @@ def _has_in_place_layer(module: torch.nn.Module) -> bool:
 
 def record(ledger: Ledger, calls: Iterable[ModuleCall], modules: Sequence[torch.nn.Module]) -> None:
     """Tries each call, and makes those that work a part of the reference."""
-    deadline = time.monotonic() + _SECONDS
+    deadline = time.thread_time() + _SECONDS
     for call in calls:
-        if time.monotonic() > deadline:
+        if time.thread_time() > deadline:
             break
-        attempts = [replace(call, arguments=smaller) for smaller in call.arguments.smallest_first()]
-        for attempt in attempts:
-            modes = _working_modes(ledger, attempt, modules[call.module])
-            if modes:
-                ledger.index.calls.append(replace(attempt, modes=modes))
+        for arguments in call.arguments.smallest_first():
+            attempt = replace(call, arguments=arguments)
+            if working := _working_modes(ledger, attempt, modules[call.module]):
+                ledger.index.calls.append(replace(attempt, modes=working))
                 break
 
 
 def _working_modes(ledger: Ledger, call: ModuleCall, module: torch.nn.Module) -> tuple[str, ...]:
-    modes: list[str] = []
+    working: list[str] = []
     for mode in (EVAL, BFLOAT16):
-        started = time.monotonic()
+        started = time.thread_time()
         try:
             results = _call_again(module, call, mode)
         except Exception:  # the program as written does not work in this mode, so a repair need not
             break
         _add(ledger, call, mode, results)
-        modes.append(mode)
-        if time.monotonic() - started > _SLOW_SECONDS:
+        working.append(mode)
+        if time.thread_time() - started > _SLOW_SECONDS:
             break
-    return tuple(modes)
+    return tuple(working)
 
 
 def repeat(ledger: Ledger, modules: Sequence[torch.nn.Module]) -> None:
