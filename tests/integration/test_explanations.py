@@ -53,3 +53,10 @@ def test_names_a_network_through_a_list_of_agents(project):
     (finding,) = findings_of(project, "agents")
     assert finding.tensor_name == "agents[0].actor[2].weight"
     assert finding.message.startswith("`agents[0].actor` is stepped too early")
+
+
+def test_an_operator_goes_by_the_name_that_users_call(project):
+    project.write("train.py", (FIXTURES / "explanations" / "agents.py").read_bytes())
+    report = project.check("train.py")
+    assert "linear saves `agents[0].actor[2].weight`" in str(report)
+    assert report.findings[0].saved_by == "addmm"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from depinplace.findings import Place
+from depinplace.report.kinds import public_name
 from depinplace_codemods.facts.faults import PIECE_MAKERS, Fault, Kind, Stack
 
 _SECOND_TIME = '"Trying to backward through the graph a second time"'
@@ -123,7 +124,7 @@ def _writer(fault: Fault) -> str:
 
 
 def _saver(fault: Fault) -> str:
-    return fault.details.saving_layer or fault.saver or "an operation"
+    return fault.details.saving_layer or public_name(fault.saver) or "an operation"
 
 
 def _tensor(fault: Fault, name: str, article: str = "a") -> str:

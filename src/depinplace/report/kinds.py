@@ -1,6 +1,11 @@
 """Each kind of fault in a sentence, and the labels of its lines."""
 
+import re
+
 from depinplace.findings import Finding
+
+_PUBLIC_NAMES = {"addmm": "linear", "mm": "matmul", "bmm": "matmul", "rnn_layer": "lstm"}
+_BACKEND = re.compile(r"^(native|cudnn|miopen|mkldnn)_|_with_indices$|_for_cpu$")
 
 _WRITE_LABELS = {
     "overwritten-saved-tensor": "overwrites it",
@@ -29,9 +34,17 @@ KINDS = {
 }
 
 
+def public_name(operator: str) -> str:
+    """The function that users call, for the operator that autograd names: `batch_norm` for `native_batch_norm`."""
+    name = _BACKEND.sub("", operator)
+    return _PUBLIC_NAMES.get(name, name)
+
+
 def labels(finding: Finding) -> tuple[str, str, str]:
     """What happens at the line that saves, at the line that writes, and at the backward pass."""
-    saver = finding.saved_by or "this"
+    # For a fault that only a GPU has, the backend is the point.
+    saver = finding.saved_by if finding.only_on_gpu else public_name(finding.saved_by)
+    saver = saver or "this"
     if finding.kind in _OWN_LABELS:
         return _OWN_LABELS[finding.kind]
     if finding.kind not in _WRITE_LABELS:
