@@ -25,6 +25,7 @@ EXPECTED = {
     "masked_expanded": [("write-to-expanded-tensor", 9, 8, None)],
     "leaf_accumulator": [("write-to-leaf", 11, None, None)],
     "in_transforms": [("overwritten-saved-tensor", 12, 11, 16)],
+    "after_vjp": [("overwritten-saved-tensor", 6, 5, 7)],
     "two_splits": [("write-to-restricted-view", 10, 8, None)],
     "views_of_pieces": [("write-to-restricted-view", 10, 9, None)],
 }

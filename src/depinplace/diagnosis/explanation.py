@@ -18,8 +18,18 @@ from depinplace_codemods.source.text import characters, split_lines
 _IGNORE = re.compile(r"#.*\bdepinplace:\s*ignore\b")
 _DOTTED = re.compile(r"[^\W\d][\w.]*")
 _GRAVEST_FIRST = (
-    *(Kind.PARAMETER, Kind.LEAF, Kind.VIEW, Kind.EXPANDED, Kind.INFERENCE_WRITE, Kind.INFERENCE_SAVED),
-    *(Kind.STALE, Kind.ORDER, Kind.FREED, Kind.OVERWRITTEN, Kind.SILENT, Kind.UNTRACED),
+    Kind.PARAMETER,
+    Kind.LEAF,
+    Kind.VIEW,
+    Kind.EXPANDED,
+    Kind.INFERENCE_WRITE,
+    Kind.INFERENCE_SAVED,
+    Kind.STALE,
+    Kind.ORDER,
+    Kind.FREED,
+    Kind.OVERWRITTEN,
+    Kind.SILENT,
+    Kind.UNTRACED,
 )
 
 

@@ -105,11 +105,13 @@ def _refused(fault: Fault, name: str) -> tuple[str, str]:
                 f"goes to {named}a tensor made under torch.inference_mode(), which is read-only outside it."
             )
             return target, "The reference is the same write to a normal tensor."
-    view = f"a view made by {fault.saver}" if fault.saver else "a restricted view"
-    target = f"changes {named}{view}, which PyTorch refuses."
-    if fault.saver in PIECE_MAKERS:
+    if fault.saver in PIECE_MAKERS:  # the write may go to a piece, or to the tensor that was split
+        target = (
+            f"changes {named or 'a tensor, '}and with it a view made by {fault.saver}, which PyTorch refuses."
+        )
         return target, "The reference is a write through ordinary views of the same elements."
-    return target, as_copy
+    maker = fault.saver or "split, unbind, a custom Function or a no_grad block"
+    return f"changes {named}a view made by {maker}, which PyTorch refuses.", as_copy
 
 
 def _writer(fault: Fault) -> str:

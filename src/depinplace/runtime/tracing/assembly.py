@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 from depinplace.protocol.run import Outcome
 from depinplace.protocol.tracing import TracePlan
-from depinplace.runtime.autograd import kernels, torchscript
+from depinplace.runtime.autograd import events, kernels, torchscript
 from depinplace.runtime.control.lines import LineWatcher
 from depinplace.runtime.python.sites import CallPath, Sites
 from depinplace.runtime.tracing import unversioned
@@ -73,6 +73,7 @@ class Tracing:
                 enter(refusals.inference.installed())
             if self._for_repair:
                 refusals.on_write = self._written_lines.note
+                enter(events.on_backward(self._written_lines.before_backward))
                 self._passes.faults.on_unknown_write = Poller(tracer, self.lines).watch
                 enter(self.writers.noting_constructors())
                 enter(layers.noting(self._outcome.trace.layers))

@@ -38,6 +38,7 @@ class Hooks:
         self._tracer = tracer
         self._thread = _Thread()
         self._inside_transforms = False
+        self.suspensions = 0  # how often they have stepped aside
 
     @property
     def are_suspended(self) -> bool:
@@ -129,6 +130,7 @@ class Hooks:
         if only_ours and not thread.transforms:
             saving.pop_hooks()
             thread.suspended = True
+            self.suspensions += 1
         disable(*args)
 
     def _enable(self, enable: Any) -> None:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
 
 import torch
 
 from depinplace.protocol.run import Outcome
 from depinplace.runtime.autograd import engine
+from depinplace.runtime.autograd.events import Pass
 from depinplace.runtime.autograd.transforms import is_transformed
 from depinplace.runtime.tracing.hooks import Hooks
 from depinplace.runtime.tracing.tracer import Tracer
@@ -24,6 +26,7 @@ class WrittenLines:
         self._hooks = hooks
         self._outcome = outcome
         self._in_transforms: set[Site] = set()
+        self._suspensions_at_last_write = 0
 
     def note(self, caller: FrameType | None, targets: Sequence[torch.Tensor]) -> None:
         units = self._tracer.sites.units
@@ -33,6 +36,7 @@ class WrittenLines:
                 break
             if unit := units[frame.f_code.co_filename]:
                 self._outcome.trace.wrote.add((unit, frame.f_lineno))
+                self._suspensions_at_last_write = self._hooks.suspensions
                 break
             frame = frame.f_back
         if targets and is_transformed(targets[0]) and self._hooks.are_suspended:
@@ -44,6 +48,13 @@ class WrittenLines:
         if frames and engine.current_node() is None:
             self._in_transforms.add(self._tracer.sites.site(frames[0]))
             self._outcome.trace.wrote_in_transform = True
+
+    def before_backward(self, this: Pass) -> AbstractContextManager[None]:
+        """The function that `vjp` returns runs a graph that we did not see being saved, maybe after a write."""
+        has_written_since = 0 < self._hooks.suspensions == self._suspensions_at_last_write
+        if has_written_since and any(map(is_transformed, this.roots)):
+            self._outcome.trace.wrote_in_transform = True
+        return nullcontext()
 
     def suspects(self) -> set[Site]:
         """The writes that overwrote a tensor that no backward pass has used, less the faults."""
