@@ -1,6 +1,6 @@
 """Holds `depinplace fix` to its promise on generated programs: what it writes is the same program on every path.
 
-    python tests/support/promise.py 0 10000     # the seeds from 0 to 9,999
+    python tests/support/promise.py 0 10000 --log FILE     # the seeds from 0 to 9,999; run it again to resume
     python tests/support/promise.py 17 --keep FOLDER
 
 The verdict rests on the oracle alone. It takes paths that depinplace never ran, so only the rules guard them.
@@ -8,6 +8,8 @@ The verdict rests on the oracle alone. It takes paths that depinplace never ran,
 
 import argparse
 import contextlib
+import os
+import sys
 import tempfile
 from collections import Counter
 from dataclasses import dataclass
@@ -104,25 +106,44 @@ def _keep(program, report, verdict, folder):
     (folder / "report.txt").write_text(f"{verdict.word} {verdict.reason}\n\n{report}\n{report.diff}")
 
 
+def _line_for(seed, servers, keep):
+    program = generate(seed)
+    with tempfile.TemporaryDirectory() as folder:
+        report, verdict = fix(program, Path(folder), servers)
+    if keep and verdict.word not in ("healthy", "repaired"):
+        _keep(program, report, verdict, keep / str(seed))
+    return f"{seed}\t{program.family}\t{verdict.word}\t{verdict.reason}"
+
+
+def _logged_lines(log):
+    if not log.is_file():
+        return {}
+    return {int(line.split()[0]): line for line in log.read_text().splitlines()}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("first", type=int)
     parser.add_argument("end", type=int, nargs="?")
     parser.add_argument("--keep", type=Path, help="a folder for the programs that are not plainly repaired")
+    parser.add_argument(
+        "--log", type=Path, default=os.devnull, help="verdicts so far; their seeds are skipped"
+    )
     options = parser.parse_args()
+    lines = _logged_lines(options.log)
     tally = Counter()
-    with warm.servers() as servers:
+    with warm.servers() as servers, options.log.open("a", buffering=1) as log:
         for seed in range(options.first, options.end or options.first + 1):
-            program = generate(seed)
-            with tempfile.TemporaryDirectory() as folder:
-                report, verdict = fix(program, Path(folder), servers)
-            tally[program.family, verdict.word] += 1
-            print(seed, program.family, verdict.word, verdict.reason, f"({report.runs} runs)", flush=True)
-            if options.keep and verdict.word not in ("healthy", "repaired"):
-                _keep(program, report, verdict, options.keep / str(seed))
+            if seed not in lines:
+                lines[seed] = _line_for(seed, servers, options.keep)
+                print(lines[seed], file=log)
+                print(lines[seed], flush=True)
+            _, family, word, _ = lines[seed].split("\t")
+            tally[family, word] += 1
     for (family, word), count in sorted(tally.items()):
         print(f"{family}s {word}: {count}")
+    return any(word not in GOOD for _, word in tally)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
