@@ -74,6 +74,7 @@ class Parameters:
         self.entry = entry
         self.defined = Definitions(entry, namespace)
         self.functions = functions_of(entry)
+        self._known_values: dict[object, list[str]] = {}
 
     def owner(self, candidate: Candidate, parent: ArgumentPath) -> Any:
         """The class or function that takes the arguments below `parent`."""
@@ -134,9 +135,13 @@ class Parameters:
     def values(self, candidate: Candidate, path: ArgumentPath, seen: Sequence[CodeType] = ()) -> list[str]:
         """The likeliest first. `seen` is more code that may use the argument, from a traceback."""
         name = path[-1].lstrip("*")
-        parameter = signature_of(self.owner(candidate, path[:-1])).get(name)
-        values = self._values(name, parameter, self.usage(candidate, path, seen), depth=0)
-        return list(dict.fromkeys([*values, *_ANYTHING]))
+        owner = self.owner(candidate, path[:-1])
+        key = owner, path, tuple(seen)
+        if key not in self._known_values:  # every failure asks again, for every argument
+            usage = self.usage(candidate, path, seen)
+            values = self._values(name, signature_of(owner).get(name), usage, depth=0)
+            self._known_values[key] = list(dict.fromkeys([*values, *_ANYTHING]))
+        return self._known_values[key]
 
     def _values(self, name: str, parameter: Parameter | None, usage: Usage, depth: int) -> list[str]:
         if usage.row:

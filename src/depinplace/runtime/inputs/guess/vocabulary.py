@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import TypeVar
 
 from depinplace.runtime.inputs.guess.candidate import CONFIG, LENGTH, SIDE, SUBMODULE, WIDTH
@@ -97,6 +98,7 @@ _PLURAL = re.compile(
 )
 
 
+@lru_cache(maxsize=4096)
 def words(name: str) -> str:
     snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[a-zA-Z])(?=\d)|\W", "_", name).lower()
     return f"_{snake_case.strip('_')}_"
@@ -115,6 +117,7 @@ def matching(pattern: str, values: Iterable[str]) -> list[str]:
     return [value for value in values if re.fullmatch(pattern, value)]
 
 
+@lru_cache(maxsize=4096)
 def suggested(name: str) -> tuple[str, ...]:
     """Values for this name, the likeliest first. Empty where the name says nothing: a width, most often."""
     without_numbers = re.sub(r"(_\d+)+_$", "_", words(name))

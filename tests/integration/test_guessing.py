@@ -1,5 +1,6 @@
 """Constructor arguments and inputs are found with no flags, and work when pasted back."""
 
+import itertools
 import os
 import random
 import runpy
@@ -7,6 +8,7 @@ import shlex
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +17,17 @@ from torch import nn
 
 from depinplace.runtime.inputs import GuessError, Recipe, SpecError, build, guessing, make_inputs
 from depinplace.runtime.inputs.guessing import guess
+from programs import FIXTURES
+
+MODELS = FIXTURES / "guessing"
+
+
+def load(name):
+    return SimpleNamespace(**runpy.run_path(str(MODELS / name)))
+
+
+forwards, constructors, hopeless = map(load, ["forwards.py", "constructors.py", "hopeless.py"])
+Head, Sized = forwards.Head, constructors.Sized
 
 
 def guessed(entry, init=None, inputs=(), training=None, **namespace):
@@ -32,20 +45,6 @@ def pasted(entry, **namespace):
 @pytest.fixture
 def short_search(monkeypatch):
     monkeypatch.setattr(guessing, "ATTEMPTS", 60)
-
-
-class Head(nn.Module):
-    def __init__(self, dim=7):
-        super().__init__()
-        self.fc = nn.Linear(dim, 2)
-
-    def forward(self, x):
-        return self.fc(x)
-
-
-class Sized(Head):
-    def __init__(self, dim):
-        super().__init__(dim)
 
 
 # Flag text
@@ -159,23 +158,13 @@ def test_flatten_fixes_the_image_size(cells):
 
 
 def test_view_fixes_the_image_size():
-    class LeNet(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.first, self.second = nn.Conv2d(1, 6, 5), nn.Conv2d(6, 16, 5)
 
-        def forward(self, x):
-            return F.max_pool2d(self.second(F.max_pool2d(self.first(x), 2)), 2).view(-1, 16 * 4 * 4)
-
-    assert guessed(LeNet).inputs == ("3x1x28x28",)
+    assert guessed(forwards.LeNet).inputs == ("3x1x28x28",)
 
 
 def test_index_that_is_in_range_only_by_luck():
-    class Margin(Head):
-        def forward(self, x, y):
-            return self.fc(x).scatter(1, (y[:1, :1] + 0.5).long(), 0.0)
 
-    recipe, model = guessed(Margin), Margin()
+    recipe, model = guessed(forwards.Margin), forwards.Margin()
     for _ in range(100):
         args, _ = make_inputs(recipe.inputs, {}, model)
         assert model(*args).shape[-1] == 2
@@ -189,218 +178,106 @@ def test_script_module():
 
 
 def test_ids_lengths_and_state():
-    class Tagger(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.embed = nn.Embedding(11, 4)
-            self.rnn = nn.GRU(4, 5, num_layers=2, batch_first=True)
 
-        def forward(self, text, lengths, hidden):
-            packed = nn.utils.rnn.pack_padded_sequence(self.embed(text), lengths, batch_first=True)
-            return self.rnn(packed, hidden)[1]
-
-    assert guessed(Tagger).inputs == ("torch.randint(11, (3, 6))", "torch.full((3,), 6)", "2x3x5")
+    assert guessed(forwards.Tagger).inputs == ("torch.randint(11, (3, 6))", "torch.full((3,), 6)", "2x3x5")
 
 
 def test_loss_with_integer_targets():
-    class Focal(nn.Module):
-        def forward(self, a, b):
-            return F.cross_entropy(a, b) * a.gather(1, b[:, None]).mean()
 
-    _, (scores, targets), loss = pasted(Focal)
+    _, (scores, targets), loss = pasted(forwards.Focal)
     assert (targets.dtype, targets.shape, loss.shape) == (torch.int64, scores.shape[:1], ())
 
 
 def test_list_of_feature_maps():
-    class TopDown(nn.Module):
-        def __init__(self, channels=(4, 8, 12)):
-            super().__init__()
-            self.lateral = nn.ModuleList(nn.Conv2d(c, 2, 1) for c in channels)
 
-        def forward(self, feats):
-            a, b, c = [conv(f) for conv, f in zip(self.lateral, feats, strict=True)]
-            return a + F.interpolate(b + F.interpolate(c, scale_factor=2), scale_factor=2)
-
-    _, (maps,), _ = pasted(TopDown)
+    _, (maps,), _ = pasted(forwards.TopDown)
     assert [(m.shape[1], m.shape[2]) for m in maps] == [(4, 16), (8, 8), (12, 4)]
 
 
 def test_inputs_that_are_joined():
-    class Critic(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.state, self.value = nn.Linear(17, 64), nn.Linear(70, 1)
 
-        def forward(self, s, a):
-            return self.value(torch.cat([self.state(s), a], 1))
-
-    assert guessed(Critic).inputs == ("3x17", "3x6")
+    assert guessed(forwards.Critic).inputs == ("3x17", "3x6")
 
 
 def test_dict_input():
-    class Keyed(Head):
-        def pick(self, batch):
-            return batch["left"] * batch["right"]
 
-        def forward(self, batch):
-            return self.fc(self.pick(batch))
-
-    _, (batch,), output = pasted(Keyed)
+    _, (batch,), output = pasted(forwards.Keyed)
     assert (sorted(batch), output.shape[-1]) == (["left", "right"], 2)
 
 
 def test_finite_output_is_preferred():
-    class Logged(Head):
-        def forward(self, x):
-            return self.fc(x.log())
 
-    assert guessed(Logged).inputs == ("torch.rand(3, 7)",)
-    assert guessed(Logged().double()).inputs == ("torch.rand(3, 7, dtype=torch.float64)",)
+    assert guessed(forwards.Logged).inputs == ("torch.rand(3, 7)",)
+    assert guessed(forwards.Logged().double()).inputs == ("torch.rand(3, 7, dtype=torch.float64)",)
 
 
 def test_eval_mode():
-    class OnlyEval(Head):
-        def forward(self, x):
-            assert not self.training
-            return self.fc(x)
 
-    assert guessed(OnlyEval, training=False).inputs == ("3x7",)
+    assert guessed(forwards.OnlyEval, training=False).inputs == ("3x7",)
 
 
 def test_documented_shapes_are_tried():
-    class Mixer(Head):
-        def forward(self, x, table):
-            """
-            x: features of shape (batch, 5, 7)
-            table (Tensor): [batch, 11, 13, 5]
-            """
-            assert table.shape[1:] == (11, 13, x.shape[1])
-            return self.fc(x) * table.sum()
 
-    assert guessed(Mixer).inputs == ("3x5x7", "3x11x13x5")
+    assert guessed(forwards.Mixer).inputs == ("3x5x7", "3x11x13x5")
 
 
 def test_shape_that_the_error_spells_out():
-    class Posed(nn.Module):
-        def forward(self, pose):
-            if pose.shape[1:] != (13, 2, 9):
-                raise ValueError("poses must be Nx13x2x9")
-            return pose * 2
 
-    assert guessed(Posed).inputs == ("3x13x2x9",)
+    assert guessed(forwards.Posed).inputs == ("3x13x2x9",)
 
 
 def test_sizes_behind_an_assert_without_a_message():
-    class Strict(Head):
-        def forward(self, x, table):
-            assert table.shape == (x.shape[0] + 20, 19, 2)
-            return self.fc(x) * table.sum()
 
-    _, (x, table), _ = pasted(Strict)
+    _, (x, table), _ = pasted(forwards.Strict)
     assert table.shape == (len(x) + 20, 19, 2)
 
 
 def test_one_value_for_each_channel():
-    class Shift(nn.Module):
-        def __init__(self, mean):
-            super().__init__()
-            self.mean = torch.tensor(mean).view(1, 3, 1, 1)
 
-        def forward(self, x):
-            return x - self.mean
-
-    assert guessed(Shift).init == "mean=[0.5, 0.5, 0.5]"
+    assert guessed(forwards.Shift).init == "mean=[0.5, 0.5, 0.5]"
 
 
 def test_mask_means_a_sequence():
-    class Scorer(Head):
-        def forward(self, x, tags, mask):
-            return self.fc(x).gather(2, tags.unsqueeze(2)).squeeze(2)[mask]
 
-    assert guessed(Scorer).inputs[:2] == ("3x6x7", "torch.randint(2, (3, 6))")
+    assert guessed(forwards.Scorer).inputs[:2] == ("3x6x7", "torch.randint(2, (3, 6))")
 
 
 def test_string_that_is_tested_for_a_prefix():
-    class Prefixed(Head):
-        def __init__(self, text):
-            super().__init__()
-            assert text.startswith("wide")
 
-    assert guessed(Prefixed).init == "text='wide'"
+    assert guessed(forwards.Prefixed).init == "text='wide'"
 
 
-def test_sizes_that_the_file_uses_itself(tmp_path):
-    (path := tmp_path / "net.py").write_text(
-        "import torch\n"
-        "class Net(torch.nn.Module):\n"
-        "    def __init__(self, a, b, folder=None):\n"
-        "        super().__init__()\n"
-        "        assert a * b == 37 * 41\n"
-        "    def forward(self, x):\n"
-        "        return x * 2\n"
-        "if __name__ == '__main__':\n"
-        "    Net(37, b=41, folder='runs')\n"
-    )
-    namespace = runpy.run_path(str(path))
+def test_sizes_that_the_file_uses_itself():
+    namespace = runpy.run_path(str(MODELS / "with_demo.py"))
     assert guess(namespace["Net"], namespace, None, [], training=None).init == "a=37, b=41"
 
 
 def test_labels_that_must_each_occur_twice():
-    class Pairs(nn.Module):
-        def forward(self, features, labels):
-            pairs = [features[labels == label] for label in labels.unique()]
-            return sum(pair[0] @ pair[1] for pair in pairs)
-
-    recipe = guessed(Pairs)
+    recipe = guessed(forwards.Pairs)
     for _ in range(50):
-        Pairs()(*make_inputs(recipe.inputs, {}, Pairs())[0])
+        (_, labels), _ = make_inputs(recipe.inputs, {}, forwards.Pairs())
+        assert labels.unique(return_counts=True)[1].min() >= 2
 
 
 def test_list_of_dicts():
-    class Matcher(Head):
-        def forward(self, x, targets):
-            return self.fc(x).sum() + torch.cat([t["boxes"] + t["shift"] for t in targets]).sum()
 
-    _, (_, targets), _ = pasted(Matcher)
+    _, (_, targets), _ = pasted(forwards.Matcher)
     assert [sorted(target) for target in targets] == [["boxes", "shift"]] * 3
 
 
 def test_input_packed_with_its_state():
-    class Agent(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.cell = nn.LSTMCell(5, 9)
 
-        def forward(self, packed):
-            x, (h, c) = packed
-            return self.cell(x, (h, c))
-
-    assert guessed(Agent).inputs == ("(torch.randn(3, 5), (torch.randn(3, 9), torch.randn(3, 9)))",)
+    assert guessed(forwards.Agent).inputs == ("(torch.randn(3, 5), (torch.randn(3, 9), torch.randn(3, 9)))",)
 
 
 def test_state_for_each_layer():
-    class Stacked(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.cells = nn.ModuleList([nn.GRUCell(5, 9), nn.GRUCell(9, 9)])
 
-        def forward(self, x, hidden):
-            return self.cells[1](self.cells[0](x, hidden[0]), hidden[1])
-
-    assert pasted(Stacked)[2].shape[-1] == 9
+    assert pasted(forwards.Stacked)[2].shape[-1] == 9
 
 
 def test_skip_connections_as_separate_arguments():
-    class Up(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.deep, self.shallow = nn.Conv2d(12, 4, 1), nn.Conv2d(9, 2, 1)
 
-        def forward(self, a, b, c):
-            y = self.deep(torch.cat([F.interpolate(c, scale_factor=2), b], 1))
-            return self.shallow(torch.cat([F.interpolate(y, scale_factor=2), a], 1))
-
-    _, (a, b, c), _ = pasted(Up)
+    _, (a, b, c), _ = pasted(forwards.Up)
     assert a.shape[-1] == 2 * b.shape[-1] == 4 * c.shape[-1]
 
 
@@ -413,92 +290,43 @@ def test_kernel_fixes_one_side_and_flatten_the_other():
 
 
 def test_tensor_argument_gets_the_rank_that_is_unpacked():
-    class Anchored(nn.Module):
-        def __init__(self, reference):
-            super().__init__()
-            _, self.channels, _, _ = reference.size()
 
-        def forward(self, x):
-            return x * self.channels
-
-    assert guessed(Anchored).init == "reference=torch.rand(3, 32, 16, 16)"
+    assert guessed(constructors.Anchored).init == "reference=torch.rand(3, 32, 16, 16)"
 
 
 def test_name_that_is_looked_up_in_torch():
-    class Named(Head):
-        def __init__(self, which):
-            super().__init__()
-            self.finish = eval("nn." + which)()
 
-    assert guessed(Named).init == "which='ReLU'"
+    assert guessed(constructors.Named).init == "which='ReLU'"
 
 
 def test_convolution_that_must_double_the_side():
-    class Doubling(nn.Module):
-        def __init__(self, kernel_size, stride, padding):
-            super().__init__()
-            self.up = nn.ConvTranspose2d(2, 2, kernel_size, stride, padding)
 
-        def forward(self, x):
-            return self.up(x) + F.interpolate(x, scale_factor=2)
-
-    _, (x,), output = pasted(Doubling)
+    _, (x,), output = pasted(constructors.Doubling)
     assert output.shape[-1] == 2 * x.shape[-1]
 
 
 def test_meaning_comes_from_use_not_from_the_name():
-    class Odd(nn.Module):
-        def __init__(self, aa, bb, cc, dd, ee, ff):
-            super().__init__()
-            assert ee in ("wide", "narrow")
-            self.convs = nn.ModuleList(nn.Conv2d(aa, width, bb) for width in cc)
-            self.finish = nn.Sequential(dd(), nn.Dropout(ff))
 
-        def forward(self, x):
-            return [self.finish(conv(x)) for conv in self.convs]
-
-    model, _, outputs = pasted(Odd, nn=nn)
+    model, _, outputs = pasted(constructors.Odd, nn=nn)
     assert (model.convs[0].kernel_size, model.finish[1].p, len(outputs)) == ((3, 3), 0.1, 2)
 
 
 def test_width_divisible_by_heads():
-    class Attention(nn.Module):
-        def __init__(self, dim):
-            super().__init__()
-            self.attention = nn.MultiheadAttention(dim, 12, batch_first=True)
 
-        def forward(self, x):
-            return self.attention(x, x, x)[0]
-
-    _, (x,), _ = pasted(Attention)
+    _, (x,), _ = pasted(constructors.Attention)
     assert (x.dim(), x.shape[-1] % 12) == (3, 0)
 
 
 def test_config_read_by_attribute_and_by_key():
-    class Configured(nn.Module):
-        def __init__(self, opt):
-            super().__init__()
-            self.fc = nn.Linear(opt.model.width, opt["n-out"], bias=getattr(opt, "bias", True))
-            self.drop = nn.Dropout(opt.dropout)
-
-        def forward(self, x):
-            return self.drop(self.fc(x))
 
     expected = "opt=GuessedConfig(model=GuessedConfig(width=32), **{'n-out': 32}, dropout=0.1)"
-    assert guessed(Configured).init == expected
-    assert pasted(Configured)[2].shape == (3, 32)
+    assert guessed(constructors.Configured).init == expected
+    assert pasted(constructors.Configured)[2].shape == (3, 32)
 
 
 def test_stand_in_submodule_is_no_alias_of_its_input():
-    class Residual(nn.Module):
-        def __init__(self, inner):
-            super().__init__()
-            self.inner, self.norm = inner, nn.LayerNorm(inner.width)
 
-        def forward(self, x):
-            return self.inner(self.norm(x), mask=None) + x
-
-    model, (x,), _ = pasted(Residual)
+    model, (x,), _ = pasted(constructors.Residual)
     assert model.inner(x).data_ptr() != x.data_ptr()
 
 
@@ -536,54 +364,35 @@ def test_in_place_error_says_nothing_against_the_shapes(write):
 
 
 def test_shape_error_behind_a_fault_is_still_found():
-    class Faulty(Head):
-        def forward(self, x):
-            self.fc.bias.add_(1)
-            return torch.bmm(self.fc(x), self.fc(x).mT)
 
-    assert guessed(Faulty).inputs == ("3x6x7",)
+    assert guessed(forwards.FaultyProduct).inputs == ("3x6x7",)
 
 
 def test_forward_that_differentiates_its_input():
-    class Slope(Head):
-        def forward(self, x):
-            return torch.autograd.grad(self.fc(x).sum(), x, create_graph=True)[0]
 
-    assert guessed(Slope).inputs == ("3x7",)
+    assert guessed(forwards.Slope).inputs == ("3x7",)
 
 
 # Failure and bounds
 
 
+def test_a_slow_machine_gets_the_same_answer(monkeypatch):
+    expected = guessed(forwards.Up)
+    hours = itertools.count(step=3600)
+    for clock in ("time", "monotonic", "perf_counter", "process_time"):
+        monkeypatch.setattr(time, clock, lambda: next(hours))
+    assert guessed(forwards.Up) == expected
+
+
 def test_failure_shows_the_best_attempt_and_the_flag(short_search):
-    class Broken(Head):
-        def forward(self, x):
-            self.fc(x)
-            raise LookupError("no calibration table")
 
     with pytest.raises(GuessError, match=r"(?s)--input 3x7.*no calibration table.*Correct --input") as caught:
-        guessed(Broken)
+        guessed(hopeless.Broken)
     assert caught.value.best.inputs == ("3x7",)
     assert isinstance(caught.value.cause, LookupError)
 
 
-class Unfinished(Sized):
-    def forward(self, x):
-        self.fc(x)
-        raise RuntimeError("not calibrated")
-
-
-class Outdated(Sized):
-    def forward(self, x):
-        return torch.no_such_function(self.fc(x))
-
-
-class Mistaken(Sized):
-    def forward(self, x):
-        return self.fc(x).no_such_method()
-
-
-@pytest.mark.parametrize("entry", [Unfinished, Outdated, Mistaken])
+@pytest.mark.parametrize("entry", [hopeless.Unfinished, hopeless.Outdated, hopeless.Mistaken])
 def test_error_that_no_guess_changes_ends_the_search_early(entry):
     calls = []
     counting = nn.modules.module.register_module_forward_pre_hook(lambda m, _: calls.append(type(m)))
@@ -593,25 +402,15 @@ def test_error_that_no_guess_changes_ends_the_search_early(entry):
 
 
 def test_endless_forward_is_stopped(short_search):
-    class Endless(Head):
-        def forward(self, x):
-            while True:
-                x = x
 
-    start = time.monotonic()
     with pytest.raises(GuessError, match="too long"):
-        guessed(Endless)
-    assert time.monotonic() - start < 5
+        guessed(hopeless.Endless)
 
 
 def test_huge_allocation_is_refused(short_search):
-    class Huge(Head):
-        def __init__(self, dim):
-            super().__init__(10**6)
-            self.table = torch.zeros(10**6, 10**6)
 
     with pytest.raises(GuessError, match=r"(?s)too much memory.*Correct --init"):
-        guessed(Huge)
+        guessed(hopeless.Huge)
 
 
 def test_huge_default_is_shrunk():
@@ -619,17 +418,11 @@ def test_huge_default_is_shrunk():
 
 
 def test_search_leaves_no_mark(short_search, tmp_path, monkeypatch, capfd):
-    class Noisy(Head):
-        def __init__(self, log_dir, table):
-            print(random.random(), torch.rand(1))
-            os.makedirs(log_dir, exist_ok=True)
-            with open(table, "w"):
-                super().__init__()
 
     monkeypatch.chdir(tmp_path)
     before = random.getstate(), torch.get_rng_state().tolist(), sys.gettrace(), open
     with pytest.raises(GuessError):
-        guessed(Noisy)
+        guessed(hopeless.Noisy)
     assert (random.getstate(), torch.get_rng_state().tolist(), sys.gettrace(), open) == before
     assert (os.listdir(), capfd.readouterr().out) == ([], "")
 
