@@ -3,13 +3,16 @@
 Plain PyTorch on the GPU is the oracle for both. `.ci/gpu` runs these tests on a real one.
 """
 
+import importlib.resources
 import re
 from contextlib import closing
 
 import pytest
+import torch
 
 import cases
 import simulated_gpu
+from depinplace.runtime.autograd import gpu_saves
 from gpu import IS_REAL, Gpu
 from programs import FIXTURES, ROOT
 
@@ -75,6 +78,16 @@ def test_a_program_that_is_healthy_on_a_gpu_is_not_blamed(project, gpu, on_cpu, 
         assert (report.exit_code, summary(report)) == (0, []), str(report)
 
 
+@pytest.mark.parametrize("twin", list(dict.fromkeys(gpu_saves.TWINS.values())), ids=lambda twin: twin.name)
+def test_the_result_that_the_cpu_saves_for_a_gpu_is_the_one_in_its_derivative(twin):
+    table = importlib.resources.files("torchgen") / "packaged" / "autograd" / "derivatives.yaml"
+    entry = re.search(rf"^- name: {twin.name}\(.*-> \((.*)\)\n((?:  .*\n)+)", table.read_text(), re.MULTILINE)
+    results, derivative = entry.groups()
+    declared = results.split(", ")[twin.saved_result]
+    name = declared.partition(" ")[2] or f"result{twin.saved_result}"
+    assert name in re.findall(r"\w+", derivative)
+
+
 def test_a_write_to_a_leaf(project, gpu):
     assert "leaf" in gpu.error_of(copy(project, PROGRAMS / "leaf_view.py"))
     assert_repaired(gpu.fix("train.py"))
@@ -100,6 +113,8 @@ def test_a_device_without_float64(project, gpu, monkeypatch):
 @needs_no_gpu
 @each_program("without_one")
 def test_the_cpu_stands_in_and_the_report_says_so(project, path):
+    if path.stem == "accelerator" and not hasattr(torch, "accelerator"):
+        pytest.skip("needs torch 2.6")
     copy(project, path)
     report = project.fix("train.py")
     assert_repaired(report)
@@ -115,8 +130,9 @@ def test_a_command_whose_optimizer_imports_dynamo_after_the_redirection(project)
 
 
 @needs_no_gpu
-def test_a_program_that_falls_back_is_told_of_the_fault_that_a_gpu_has(project):
-    copy(project, PROGRAMS / "falls_back.py")
+@each_program("falls_back")
+def test_a_program_that_falls_back_is_told_of_the_fault_that_a_gpu_has(project, path):
+    copy(project, path)
     report = project.fix("train.py")
     assert_repaired(report)
     assert report.findings[0].only_on_gpu

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from depinplace.runtime.python.sites import Sites
 from depinplace.runtime.redirection import (
     distributed,
+    kernel_choice,
     legacy_types,
     loading,
     mixed_precision,
@@ -23,6 +24,7 @@ def to_cpu(gpu_type: str, sites: Sites) -> ExitStack:
     stack.enter_context(legacy_types.redirected())
     stack.enter_context(loading.redirected(placement))
     stack.enter_context(mixed_precision.redirected())
+    stack.enter_context(kernel_choice.without_capturable_optimizers())
     stack.enter_context(distributed.redirected())
     stack.enter_context(operations.redirected(placement, sites))
     return stack

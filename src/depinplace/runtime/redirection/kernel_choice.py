@@ -4,10 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 
 from depinplace.runtime.autograd import devices
+from depinplace.runtime.python.patches import wrapped
+
+
+def without_capturable_optimizers() -> AbstractContextManager[None]:
+    """`capturable=True` prepares a step for a CUDA graph, and refuses the CPU. The update is the same without."""
+
+    def initialize(original: Any, optimizer: Any, params: Any, defaults: dict[str, Any]) -> None:
+        if defaults.get("capturable"):
+            defaults = defaults | {"capturable": False}
+        original(optimizer, params, defaults)
+
+    return wrapped(torch.optim.Optimizer, "__init__", initialize)
 
 
 def for_call(name: str) -> AbstractContextManager[None]:

@@ -1,11 +1,10 @@
-"""What a program asks of `torch.cuda` and `torch.mps` beside tensors: devices, memory, streams and generators.
+"""What a program asks of `torch.cuda`, `torch.mps` and `torch.accelerator`: devices, memory, streams, generators.
 
 Every answer is a constant, so that runs repeat.
 """
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
@@ -58,7 +57,7 @@ class Stream(nullcontext[Any]):
 
 def redirected(placement: Placement) -> ExitStack:
     stack = ExitStack()
-    for module in (torch.cuda, torch.mps):
+    for module in (torch.cuda, torch.mps, getattr(torch, "accelerator", None)):
         # No object may stand for two of torch's: Dynamo has a rule for each, by identity, and refuses a clash.
         answers = _constant_answers() | _current_device(placement)
         for name, answer in answers.items():
@@ -69,11 +68,6 @@ def redirected(placement: Placement) -> ExitStack:
     stack.enter_context(replaced(torch.cuda.nvtx, "range", _empty_context("range")))
     stack.enter_context(replaced(torch, "Generator", _generator_class(placement)))
     return stack
-
-
-def device_count() -> int:
-    """One for each process that torchrun starts here."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
 
 
 def _constant_answers() -> dict[str, Any]:
@@ -88,6 +82,7 @@ def _constant_answers() -> dict[str, Any]:
         "get_device_capability": _answering((_PROPERTIES.major, _PROPERTIES.minor)),
         "get_device_properties": _answering(_PROPERTIES),
         "mem_get_info": _answering((_MEMORY, _MEMORY)),
+        "get_memory_info": _answering((_MEMORY, _MEMORY)),
         "recommended_max_memory": _answering(_MEMORY),
         "memory_summary": _answering(""),
         "memory_stats": _answering(defaultdict(int)),
@@ -99,7 +94,7 @@ def _constant_answers() -> dict[str, Any]:
         answers[name] = _answering(None)
     for name in _COUNT_NOTHING:
         answers[name] = _answering(0)
-    for name in ("stream", "device", "device_of"):
+    for name in ("stream", "device", "device_of", "device_index"):
         answers[name] = _empty_context(name)
     return answers
 
@@ -115,7 +110,15 @@ def _current_device(placement: Placement) -> dict[str, Any]:
         if gpu is not None and gpu is not HOST:
             placement.current_index = gpu.index
 
-    return {"set_device": set_device, "current_device": lambda: placement.current_index}
+    def current_device() -> int:
+        return placement.current_index
+
+    return {
+        "set_device": set_device,
+        "set_device_index": set_device,
+        "current_device": current_device,
+        "current_device_index": current_device,
+    }
 
 
 def _generator_class(placement: Placement) -> type:
