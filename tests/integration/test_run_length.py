@@ -78,6 +78,12 @@ def test_a_backward_pass_that_the_cut_leaves_out_is_exit_2_unless_steps_were_giv
     assert (whole.exit_code, whole.targets[0].backwards, whole.targets[0].stopped) == (1, 440, False)
 
 
+def test_layers_that_are_unfrozen_only_after_the_cut_are_unchecked(programs):
+    report = programs.check("unfrozen_at_a_step.py", arguments=("100000",))
+    assert report.exit_code == 2 and "training at unfrozen_at_a_step.py:11" in report.targets[0].error
+    assert programs.check("unfrozen_at_a_step.py", arguments=("50",)).exit_code == 0
+
+
 def test_on_the_real_files_no_loop_is_cut(programs):
     report = programs.check("second_call.py", sandbox=False)
     assert (report.exit_code, report.findings) == (2, ())

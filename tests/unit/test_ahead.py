@@ -50,6 +50,17 @@ def test_no_length_would_reach(rest):
     assert awaited(LOOP + rest) == []
 
 
+@pytest.mark.parametrize("unfreezing", ["p.requires_grad = True", "net.requires_grad_()", "net.unfreeze()"])
+def test_an_unfreezing_is_awaited_if_training_may_follow(unfreezing):
+    assert awaited(f"{LOOP}    if step == 9000:\n        {unfreezing}") == [unfreezing]
+    assert awaited(f"{LOOP}{unfreezing}\nb.backward()") == [unfreezing, "b.backward()"]
+    assert awaited(f"{LOOP}{unfreezing}\nsave(net)") == []
+
+
+def test_freezing_is_not_awaited():
+    assert awaited(f"{LOOP}    if step == 9000:\n        net.requires_grad_(False)") == []
+
+
 @pytest.mark.parametrize(
     ("rest", "may_change"),
     [

@@ -1,7 +1,8 @@
 """What training a longer run may still reach, judged from the source and from the lines that have trained.
 
-An update that never ran is awaited, unless the run's configuration shuts it out: it lies behind a switch such as
-`if args.amp` that the run has passed, or in a function that only such code mentions. Functions go by their names.
+An update is a backward pass, an optimizer's step, or the unfreezing of parameters. One that never ran is awaited,
+unless the run's configuration shuts it out: it lies behind a switch such as `if args.amp` that the run has passed,
+or in a function that only such code mentions. Functions go by their names.
 """
 
 from __future__ import annotations
@@ -9,10 +10,10 @@ from __future__ import annotations
 import ast
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from depinplace.runtime.control.candidates import called_name, update_calls
+from depinplace.runtime.control.candidates import called_name, unfreezings, update_calls
 from depinplace_codemods.facts.places import Line, Unit
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -101,12 +102,17 @@ class Ahead:
         self._skips_later = False
 
     def awaited_updates(self, only_in_present_loops: bool = False) -> set[Line]:
-        self._callable, self._skips_later = {}, only_in_present_loops
+        awaited = self._awaited(update_calls, skips_later=only_in_present_loops)
+        # To unfreeze after the last training changes nothing.
+        return awaited | self._awaited(unfreezings, only_in_present_loops or not self.may_train_later())
+
+    def _awaited(self, find: Callable[[ast.AST], Sequence[ast.expr]], skips_later: bool) -> set[Line]:
+        self._callable, self._skips_later = {}, skips_later
         awaited = set()
         for unit, tree in self._trees.items():
-            for call in update_calls(tree):
-                if not self._has_run(unit, call) and self._may_run(unit, call):
-                    awaited.add((unit, call.lineno))
+            for node in find(tree):
+                if not self._has_run(unit, node) and self._may_run(unit, node):
+                    awaited.add((unit, node.lineno))
         return awaited
 
     def repeated_calls(self) -> set[Line]:

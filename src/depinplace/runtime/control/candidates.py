@@ -1,4 +1,4 @@
-"""The lines of a file that look as if they write to a tensor, run a backward pass or step an optimizer.
+"""The lines of a file that look as if they write to a tensor, train, or unfreeze parameters.
 
 They have not run, so only their spelling can tell. Nothing is edited on this evidence.
 """
@@ -36,6 +36,26 @@ def _is_update(call: ast.Call) -> bool:
         text = ast.unparse(call).lower()
         return "opt" in text and "sched" not in text
     return name in ("backward", "manual_backward")
+
+
+@functools.lru_cache(maxsize=256)
+def unfreezings(tree: ast.AST) -> list[ast.expr]:
+    """After one of these, backward passes go through layers that have saved nothing so far."""
+    found: list[ast.expr] = []
+    for node in ast.walk(tree):
+        match node:
+            case ast.Assign(targets=[ast.Attribute(attr="requires_grad") as flag], value=ast.Constant(True)):
+                found.append(flag)
+            case ast.Expr(value=ast.Call() as call) if _unfreezes(call):
+                found.append(call)
+    return found
+
+
+def _unfreezes(call: ast.Call) -> bool:
+    if called_name(call) == "requires_grad_":
+        arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
+        return all(ast.unparse(argument) == "True" for argument in arguments)
+    return called_name(call) == "unfreeze"
 
 
 def in_place_lines(tree: ast.AST) -> set[int]:

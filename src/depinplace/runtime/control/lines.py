@@ -28,6 +28,7 @@ class LineWatcher:
         self._sites, self._reached = sites, reached
         self._in_file: dict[str, set[int]] = {}
         self._waiting: dict[int, tuple[CodeType, set[int]]] = {}
+        self._unfreezings: set[Line] = set()  # those that have yet to run
         self._passes = 0
         self._backward_calls: set[CallPath] = set()
         self._poll: Callable[[FrameType], None] | None = None
@@ -49,14 +50,14 @@ class LineWatcher:
     def _count(self, this: Pass) -> AbstractContextManager[None]:
         """A trace function slows all Python code, so it only stays for the first passes of each backward call.
 
-        After them, only writes and updates show that a line ran.
+        After them, only writes, backward passes and steps show that a line ran. Nothing shows that of an unfreezing.
         """
         if (call := self._sites.current()) not in self._backward_calls:
             self._backward_calls.add(call)
             if line_events.is_free():
                 self.resume()
         self._passes += 1
-        in_use = self._poll or "PYTEST_CURRENT_TEST" in os.environ
+        in_use = self._poll or self._unfreezings or "PYTEST_CURRENT_TEST" in os.environ
         if self._passes >= _PASSES and not in_use:
             line_events.pause(self._on_call)
         return nullcontext()
@@ -90,11 +91,13 @@ class LineWatcher:
     def _lines_in(self, filename: str) -> set[int]:
         if filename not in self._in_file:
             tree = syntax_of(filename)
-            updates = {call.lineno for call in candidates.update_calls(tree)}
+            unfreezings = {node.lineno for node in candidates.unfreezings(tree)}
+            updates = unfreezings | {call.lineno for call in candidates.update_calls(tree)}
             self._in_file[filename] = candidates.in_place_lines(tree) | updates
             if unit := self._sites.units[filename]:
                 self.extent.units.add(unit)
                 self.extent.updates.update((unit, line) for line in updates)
+                self._unfreezings.update((unit, line) for line in unfreezings)
                 for line in self._in_file[filename]:
                     self._reached.setdefault((unit, line), False)
         return self._in_file[filename]
@@ -107,5 +110,6 @@ class LineWatcher:
             waiting.discard(frame.f_lineno)
             if unit := self._sites.units[frame.f_code.co_filename]:
                 self._reached[unit, frame.f_lineno] = True
+                self._unfreezings.discard((unit, frame.f_lineno))
                 self.on_reached()
         return self._on_line

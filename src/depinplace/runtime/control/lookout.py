@@ -34,7 +34,12 @@ class Lookout:
                     reached[site.unit, number] = True
 
     def outlook(self) -> Outlook:
-        key = self._sites.current(), len(self._paths), len(self._extent.updates)
+        key = (
+            self._sites.current(),
+            len(self._paths),
+            len(self._extent.updates),
+            len(self._updates_that_ran()),
+        )
         if key not in self._outlooks:
             ahead = self._ahead(self._stack())
             self._outlooks[key] = Outlook(
@@ -59,9 +64,11 @@ class Lookout:
     def _stack(self) -> list[Position]:
         return [Position(site.unit, site.line) for site in self._sites.current().sites]
 
+    def _updates_that_ran(self) -> set[Line]:
+        return {line for line in self._extent.updates if self._extent.in_place_lines.get(line)}
+
     def _ahead(self, stack: list[Position]) -> Ahead:
-        ran = set(self._trained)
-        ran.update(line for line in self._extent.updates if self._extent.in_place_lines.get(line))
+        ran = self._trained | self._updates_that_ran()
         units = self._extent.units.union(unit for unit, _ in self._trained)
         trees: dict[Unit, ast.AST] = {unit: syntax_of(cell_filename(unit)) for unit in units}
         return Ahead(trees, ran, stack)
