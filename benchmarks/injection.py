@@ -1,6 +1,8 @@
 """Injects faults into scratch copies of torchvision, timm and transformers, and scores the repairs.
 
-python benchmarks/injection.py [--per-model 5] [--only timm/cait]
+    python benchmarks/injection.py [--per-model 5] [--only timm/cait] [--keep FOLDER]
+
+It needs those three libraries. The oracle shares no code with depinplace.
 """
 
 import argparse
@@ -12,36 +14,50 @@ import random
 import re
 import sys
 import tempfile
-import traceback
 import warnings
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests" / "support"))
+
+import warm
 from architectures import ARCHITECTURES, Architecture
 from depinplace import pipeline
 from depinplace.report.public import Report
 from depinplace.targets.servers import Servers
 from depinplace.targets.target import Request
 from mutations import Mutation, blanket_rewrite, mutations
+from oracle import cloning_on_pack
+from scoring import Tally, anomaly_output
 
 Numbers = dict[str, torch.Tensor]
+Context = Callable[[], contextlib.AbstractContextManager[Any]]
 _REJECTED = re.compile("modified by an inplace|modified inplace|used in an in-place|single memory location")
 _MOST_TRIES = 30
 _FILE = "scratch_model.py"
 
 
+class Fault(NamedTuple):
+    mutation: Mutation
+    source: str
+    oracle: Numbers
+
+
 def tensors(value: Any) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return [value]
-    members = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return [tensor for member in members for tensor in tensors(member)]
+    if isinstance(value, dict):
+        value = list(value.values())
+    if not isinstance(value, list | tuple):
+        return []
+    return [tensor for member in value for tensor in tensors(member)]
 
 
-def numbers(source: str, model: Architecture, context: Callable[[], Any] = contextlib.nullcontext) -> Numbers:
+def numbers(source: str, model: Architecture, context: Context = contextlib.nullcontext) -> Numbers:
     """Outputs, parameters and gradients on plain PyTorch, with weights and inputs that the tool never saw."""
     Path(_FILE).write_text(source, encoding="utf-8")
     spec = importlib.util.spec_from_file_location("scratch_model", os.path.abspath(_FILE))
@@ -63,25 +79,26 @@ def numbers(source: str, model: Architecture, context: Callable[[], Any] = conte
 
 
 def agree(got: Numbers, want: Numbers, prefix: str = "") -> bool:
-    names = [name for name in want if name.startswith(prefix)]
-    largest = max((float(want[name].abs().max()) for name in names if name.startswith("grad")), default=0.0)
-    return all(
-        name in got
-        and got[name].shape == want[name].shape
-        and (got[name] - want[name]).abs().max() <= 1e-4 * want[name].abs().max() + 1e-6 * largest
-        for name in names
-    )
+    """Compares those whose names have the prefix. A gradient far below the largest is rounding noise."""
+    sizes = {name: float(want[name].abs().max()) for name in want if name.startswith(prefix)}
+    largest_gradient = max((size for name, size in sizes.items() if name.startswith("grad")), default=0.0)
+    for name, size in sizes.items():
+        if name not in got or got[name].shape != want[name].shape:
+            return False
+        is_close = (got[name] - want[name]).abs().max() <= 1e-4 * size + 1e-6 * largest_gradient
+        if not is_close:
+            return False
+    return True
 
 
-def score(run: Callable[[], Numbers], oracle: Numbers) -> str:
+def score(
+    source: str, model: Architecture, oracle: Numbers, context: Context = contextlib.nullcontext
+) -> str:
     try:
-        return "right" if agree(run(), oracle) else "wrong"
+        found = numbers(source, model, context)
     except Exception:
         return "fails"
-
-
-def cloning_on_pack() -> Any:
-    return torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved)
+    return "right" if agree(found, oracle) else "wrong"
 
 
 def untouched(source: str, model: Architecture) -> tuple[Numbers, set[int]]:
@@ -117,7 +134,7 @@ def oracle_for(faulty: str, model: Architecture, original: Numbers) -> Numbers |
     return None
 
 
-def faults(source: str, model: Architecture) -> Iterator[tuple[Mutation, Numbers]]:
+def faults(source: str, model: Architecture) -> Iterator[Fault]:
     """Takes the kinds in turn, so that the commonest does not crowd out the others."""
     original, ran = untouched(source, model)
     by_kind = defaultdict(list)
@@ -127,20 +144,9 @@ def faults(source: str, model: Architecture) -> Iterator[tuple[Mutation, Numbers
     shuffled = [rng.sample(alike, len(alike)) for alike in rng.sample(list(by_kind.values()), len(by_kind))]
     in_turn = filter(None, itertools.chain(*itertools.zip_longest(*shuffled)))
     for mutation in itertools.islice(in_turn, _MOST_TRIES):
-        if (oracle := oracle_for(mutation.applied(source), model, original)) is not None:
-            yield mutation, oracle
-
-
-def anomaly_names(faulty: str, model: Architecture, line: int) -> bool:
-    """Whether the injected line is anywhere in what `detect_anomaly` prints."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            numbers(faulty, model, lambda: torch.autograd.detect_anomaly(check_nan=False))
-        except RuntimeError:
-            said = traceback.format_exc() + "".join(str(warning.message) for warning in caught)
-            return f'{_FILE}", line {line},' in said
-    return False
+        faulty = mutation.applied(source)
+        if oracle := oracle_for(faulty, model, original):
+            yield Fault(mutation, faulty, oracle)
 
 
 def tool(source: str, model: Architecture, servers: Servers, repair: bool) -> Report:
@@ -149,57 +155,58 @@ def tool(source: str, model: Architecture, servers: Servers, repair: bool) -> Re
     return pipeline.perform(pipeline.Job(request, repair), shared=servers)
 
 
-def measure(model: Architecture, servers: Servers, limit: int, tally: dict[str, Counter[str]]) -> None:
-    source = model.source()
-    healthy = tool(source, model, servers, repair=False)
-    tally["untouched models"][["clean", "blamed", "unchecked"][healthy.exit_code]] += 1
-    if healthy.exit_code:
-        print(model.name, healthy, flush=True)
-        return
-    for mutation, oracle in itertools.islice(faults(source, model), limit):
-        faulty = mutation.applied(source)
-        report = tool(faulty, model, servers, repair=True)
-        repaired = Path(_FILE).read_text(encoding="utf-8")
-        result = "declined" if report.exit_code else score(lambda: numbers(repaired, model), oracle)  # noqa: B023
-        named = any(finding.write and finding.write.line == mutation.line for finding in report.findings)
-        allowing = torch.autograd.graph.allow_mutation_on_saved_tensors
-        results = {
-            "depinplace": result,
-            "depinplace, last-resort wrapper": str("saved_tensors_hooks" in report.diff),
-            "depinplace names the injected line": str(named),
-            "blanket rewrite": score(lambda: numbers(blanket_rewrite(faulty), model), oracle),  # noqa: B023
-            "allow_mutation_on_saved_tensors": score(lambda: numbers(faulty, model, allowing), oracle),  # noqa: B023
-            "detect_anomaly names the injected line": str(anomaly_names(faulty, model, mutation.line)),
-            "kinds": mutation.kind,
-            "architectures": model.name,
-        }
-        for name, word in results.items():
-            tally[name][word] += 1
-        print(f"{result:9}{model.name}:{mutation.line} runs={report.runs} {mutation.code[:110]}", flush=True)
-        if result != "right" or "saved_tensors_hooks" in report.diff:
-            print(report, report.diff, flush=True)
+def measure(model: Architecture, fault: Fault, servers: Servers, tally: Tally, keep: Path | None) -> None:
+    mutation, faulty, oracle = fault
+    report = tool(faulty, model, servers, repair=True)
+    result = "declined"
+    if report.exit_code == 0:
+        result = score(Path(_FILE).read_text(encoding="utf-8"), model, oracle)
+    manner = "wrapped" if "saved_tensors_hooks" in report.diff else "plain"
+    writes = [finding.write.line for finding in report.findings if finding.write]
+    printed = anomaly_output(lambda: numbers(faulty, model))
+
+    allowing = torch.autograd.graph.allow_mutation_on_saved_tensors
+    tally.add("depinplace", result)
+    if result == "right":
+        tally.add("its right repairs", manner)
+    tally.add("blanket rewrite", score(blanket_rewrite(faulty), model, oracle))
+    tally.add("allow_mutation_on_saved_tensors", score(faulty, model, oracle, allowing))
+    tally.add("depinplace names the injected line", mutation.line in writes)
+    tally.add("detect_anomaly names the injected line", f'{_FILE}", line {mutation.line},' in printed)
+    tally.add("kinds", mutation.kind)
+
+    print(f"{result:9}{manner:8}{model.name}:{mutation.line} {mutation.code[:100]}", flush=True)
+    if keep and (result, manner) != ("right", "plain"):
+        folder = keep / f"{model.name.replace('/', '-')}-{mutation.line}-{mutation.kind}"
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / _FILE).write_text(faulty, encoding="utf-8")
+        (folder / "report.txt").write_text(f"--input {model.input!r}\n{report}\n{report.diff}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--per-model", type=int, default=5)
     parser.add_argument("--only", default="", help="a regular expression for the architectures")
+    parser.add_argument(
+        "--keep", type=os.path.abspath, help="a folder for the faults that are not plainly repaired"
+    )
     options = parser.parse_args()
-    torch.set_num_threads(1)
-    os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    keep = options.keep and Path(options.keep)
+    os.environ["HF_HUB_OFFLINE"] = "1"
     warnings.simplefilter("ignore")
-    tally: dict[str, Counter[str]] = defaultdict(Counter)
+    tally = Tally()
     chosen = [model for model in ARCHITECTURES if re.search(options.only, model.name)]
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        contextlib.chdir(folder),
-        contextlib.closing(Servers(always=[f"import {model.module}" for model in chosen])) as servers,
-    ):
+    imports = [f"import {model.module}" for model in chosen]
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), warm.servers(*imports) as servers:
         for model in chosen:
-            measure(model, servers, options.per_model, tally)
-    print(f"torch {torch.__version__}; faults in {len(tally.pop('architectures', ()))} architectures")
-    for name, counts in tally.items():
-        print(f"{name}: {dict(counts.most_common())}")
+            source = model.source()
+            report = tool(source, model, servers, repair=False)
+            tally.add_healthy("untouched models", model.name, report)
+            injected = list(itertools.islice(faults(source, model), options.per_model))
+            tally.add("architectures with a fault", bool(injected))
+            for fault in injected:
+                measure(model, fault, servers, tally, keep)
+    print(tally)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,9 @@
 
     python benchmarks/loops.py [--only sac] [--keep FOLDER]
 
-A broken loop has up to two meanings, and neither comes from depinplace. One is the healthy loop. The other is
-the broken loop as written: with every graph retained, and a copy of all that is saved for backward.
+No meaning of a broken loop comes from depinplace. One is the loop as written: with every graph retained, and a
+copy of all that is saved for backward. The others undo a mistake: the healthy loop, and for a loop with two
+mistakes, a loop with one of them as written.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from pathlib import Path
 
 import torch
 
-sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests" / "support"))
 
 import mistakes
 import oracle
@@ -43,7 +44,7 @@ class BrokenLoop:
     name: str
     kind: str
     tree: ast.Module
-    healthy: dict  # what the oracle sees of the loop before it was broken
+    restored: list[dict]  # what the oracle sees of the loop with one mistake undone, or both
 
     @property
     def source(self) -> str:
@@ -57,6 +58,11 @@ def error_of(tree: ast.Module) -> str:
     except Exception as error:
         return str(error) if _AUTOGRAD_ERROR.search(str(error)) else ""
     return ""
+
+
+def as_written(tree: ast.Module) -> dict | None:
+    """What the oracle sees of the loop, or None if PyTorch refuses one of its operations."""
+    return oracle.attempt(ast.unparse(mistakes.retaining_graphs(tree)), as_written=True)
 
 
 def broken_once(tree: ast.Module) -> Iterator[tuple[str, ast.Module]]:
@@ -87,11 +93,14 @@ def broken_loops(path: Path) -> Iterator[BrokenLoop]:
     healthy = oracle.observe(path.read_text())
     singles = list(broken_once(tree))
     pairs = itertools.islice(broken_twice(singles, random.Random(path.stem)), _PAIRS_PER_LOOP)
+    half_restored = list(filter(None, (as_written(changed) for _, changed in singles)))
     distinct = {}
-    for kind, changed in (*singles, *zip(itertools.repeat("two mistakes"), pairs)):
-        distinct.setdefault(ast.unparse(changed), (kind, changed))
-    for number, (kind, changed) in enumerate(distinct.values(), 1):
-        yield BrokenLoop(f"{path.stem}-{number}", kind, changed, healthy)
+    for kind, changed in singles:
+        distinct.setdefault(ast.unparse(changed), (kind, changed, [healthy]))
+    for changed in pairs:
+        distinct.setdefault(ast.unparse(changed), ("two mistakes", changed, [healthy, *half_restored]))
+    for number, fields in enumerate(distinct.values(), 1):
+        yield BrokenLoop(f"{path.stem}-{number}", *fields)
 
 
 def score(source: str, meanings: list[dict], context=contextlib.nullcontext) -> str:
@@ -115,13 +124,12 @@ def is_safe(report: Report) -> bool:
     return all(finding.repair.safe for finding in report.findings if finding.repair)
 
 
-def verdict(report: Report, repaired: str, healthy: dict, as_written: dict | None) -> str:
-    """A safe repair promises the loop as written. An unsafe one may also restore the healthy loop."""
+def verdict(report: Report, repaired: str, written: dict | None, meanings: list[dict]) -> str:
+    """A safe repair promises the loop as written. An unsafe one may also undo a mistake."""
     if report.exit_code:
         return "declined"
-    meanings = [as_written] if as_written else []
-    if not as_written or not is_safe(report):
-        meanings.append(healthy)
+    if written and is_safe(report):
+        meanings = [written]
     return "right" if score(repaired, meanings) == "right" else "wrong"
 
 
@@ -134,10 +142,10 @@ def lines_named(report: Report) -> set[int]:
 
 
 def measure(loop: BrokenLoop, servers: Servers, tally: Tally, keep: Path | None) -> None:
-    as_written = oracle.attempt(ast.unparse(mistakes.retaining_graphs(loop.tree)), as_written=True)
-    meanings = list(filter(None, (loop.healthy, as_written)))
+    written = as_written(loop.tree)
+    meanings = list(filter(None, (written, *loop.restored)))
     report, repaired = run_tool(loop.source, servers, repair=True)
-    result = verdict(report, repaired, loop.healthy, as_written)
+    result = verdict(report, repaired, written, meanings)
     manner = "plain" if is_safe(report) else "unsafe"
     if "saved_tensors_hooks" in report.diff:
         manner = "wrapped"

@@ -18,16 +18,20 @@ Change = Callable[[], Block]
 
 
 def computed_early(tree: ast.Module) -> Iterator[Change]:
-    """What follows an update runs before it: the next loss, the next state, or a target network's update."""
+    """What follows an update runs before it: the next loss, the next state, or a target network's update.
+
+    A target's update never moves along with a computation. That would add a mistake that raises no error.
+    """
     for block in _blocks(tree):
         updates = _updates(block)
         next_starts = [update.start for update in updates[1:]] + [len(block)]
         for update, next_start in zip(updates, next_starts, strict=False):
             between = block[update.stop : next_start]
             following = [statement for statement in between if not _reports(statement)]
-            if following:
-                yield partial(_move, following, block, block, update.start)
-            if len(following) > 1:
+            computations = [statement for statement in following if _names(statement, ast.Store)]
+            if computations:
+                yield partial(_move, computations, block, block, update.start)
+            if following[:1] != computations:
                 yield partial(_move, following[:1], block, block, update.start)
 
 
