@@ -4,11 +4,17 @@ import ast
 import inspect
 from collections.abc import Iterator
 from inspect import Parameter
+from types import GenericAlias
 from typing import Any
 
 from torch import nn
 
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+def is_module_class(value: Any) -> bool:
+    # Python 3.10 takes `list[int]` for a class, but `issubclass` refuses it.
+    return not isinstance(value, GenericAlias) and inspect.isclass(value) and issubclass(value, nn.Module)
 
 
 def signature_of(target: Any) -> dict[str, Parameter]:

@@ -21,6 +21,7 @@ from depinplace.runtime.inputs import guessing
 from depinplace.runtime.programs import importing
 
 if TYPE_CHECKING:
+    from depinplace.runtime.reference.recorder import Recorder
     from depinplace.runtime.session import Session
 
 CALLS = 3  # faults in state and in TorchScript start at the second call
@@ -45,35 +46,45 @@ def run(session: Session, entry: Entry) -> None:
     model = _build(importing.find_entry(module, entry.name, entry.path), namespace, entry, plan.seed)
     if entry.known_good:
         model = _known_good(model, namespace, entry, session)
-    model = model.to(plan.device) if plan.device else model
+    if plan.device:
+        model = model.to(plan.device)
     if entry.eval:
         model.eval()
-    recorder = observer.recorder
-    if recorder:
-        recorder.identities.only(model)
-        recorder.follows_leaves = False
+    if observer.recorder:
+        observer.recorder.identities.only(model)
+        observer.recorder.follows_leaves = False
     session.outcome.answer = {type(part).__name__ for part in model.modules()}
     for call in range(plan.steps or CALLS):
         torch.manual_seed(plan.seed + call + 1)
         random.seed(plan.seed + call + 1)
-        leaves: list[torch.Tensor] = []
         given = inputs.make_inputs(entry.inputs, namespace, model)
-        args, kwargs = _mapped(
-            given, functools.partial(_as_input, entry=entry, device=plan.device, leaves=leaves)
-        )
+        leaves: list[torch.Tensor] = []
+        as_input = functools.partial(_as_input, entry=entry, device=plan.device, leaves=leaves)
+        args, kwargs = _mapped(given, as_input)
         arguments = list(_tensors((args, kwargs)))
         if observer.tracing:
             observer.tracing.writers.entry_inputs = set(map(storage_key, arguments))
         outputs = list(_tensors(model(*args, **kwargs)))
         _backward(outputs, call)
-        if recorder:
-            for kind, tensors in (("output", outputs), ("input", arguments)):
-                for index, tensor in enumerate(tensors):
-                    recorder.ledger.add(kind, f"{kind} {index}", tensor)
-            for index, leaf in enumerate(leaves):
-                recorder.identities.assign(leaf, f"input {index}")
-            recorder.add_gradients("leaf gradient", [*model.parameters(), *leaves])
+        if observer.recorder:
+            _record(observer.recorder, model, outputs, arguments, leaves)
         model.zero_grad()
+
+
+def _record(
+    recorder: Recorder,
+    model: torch.nn.Module,
+    outputs: list[torch.Tensor],
+    arguments: list[torch.Tensor],
+    leaves: list[torch.Tensor],
+) -> None:
+    """The inputs too, as a caller may rely on what the model writes to them."""
+    for kind, tensors in (("output", outputs), ("input", arguments)):
+        for index, tensor in enumerate(tensors):
+            recorder.ledger.add(kind, f"{kind} {index}", tensor)
+    for index, leaf in enumerate(leaves):
+        recorder.identities.assign(leaf, f"input {index}")
+    recorder.add_gradients("leaf gradient", [*model.parameters(), *leaves])
 
 
 def _build(target: Any, namespace: dict[str, Any], entry: Entry, seed: int) -> torch.nn.Module:
@@ -104,9 +115,8 @@ def _known_good(model: torch.nn.Module, namespace: dict[str, Any], entry: Entry,
     if not path or not name.replace(".", "_").isidentifier():
         path, name = entry.known_good, entry.name
     module = importing.import_target(path, session.plan.roots)
-    good = inputs.build(
-        importing.find_entry(module, name, path), {**namespace, **vars(module)}, entry.init or ""
-    )
+    target = importing.find_entry(module, name, path)
+    good = inputs.build(target, namespace | vars(module), entry.init or "")
     try:
         good.load_state_dict(model.state_dict())
     except RuntimeError as error:
@@ -120,7 +130,8 @@ def _as_input(
     tensor: torch.Tensor, entry: Entry, device: str | None, leaves: list[torch.Tensor]
 ) -> torch.Tensor:
     """A float input stands for the output of an earlier layer: it needs a gradient, and is no leaf."""
-    tensor = tensor.to(device) if device else tensor
+    if device:
+        tensor = tensor.to(device)
     if not (entry.input_grad and tensor.is_floating_point() and tensor.layout == torch.strided):
         return tensor.detach().clone().requires_grad_(tensor.requires_grad)
     leaves.append(tensor.detach().clone().requires_grad_())
@@ -131,15 +142,19 @@ def _mapped(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     if isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, dict):
-        mapped = copy.copy(value) if type(value) in (dict, OrderedDict) else value
-        dict.update(mapped, {key: _mapped(item, change) for key, item in dict.items(value)})
-        return mapped
-    return type(value)(_mapped(item, change) for item in value) if type(value) in (list, tuple) else value
+        if type(value) in (dict, OrderedDict):  # another kind may not survive being copied
+            value = copy.copy(value)
+        dict.update(value, {key: _mapped(item, change) for key, item in dict.items(value)})
+    elif type(value) in (list, tuple):
+        return type(value)(_mapped(item, change) for item in value)
+    return value
 
 
 def _tensors(value: Any, depth: int = 8) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
+        return
+    if not depth:
         return
     if isinstance(value, Mapping):
         members = [value[key] for key in value]
@@ -151,15 +166,22 @@ def _tensors(value: Any, depth: int = 8) -> Iterator[torch.Tensor]:
         members = []
     else:  # a distribution, a cache, a namespace
         members = list(getattr(value, "__dict__", {}).values())
-    for member in members if depth else ():
+    for member in members:
         yield from _tensors(member, depth - 1)
 
 
 def _backward(outputs: list[torch.Tensor], call: int) -> None:
     """The weights are random because a plain sum has no gradient through softmax or a normalisation."""
     generator = torch.Generator().manual_seed(call)
-    roots = [output.to_dense() if output.is_sparse else output for output in outputs if output.requires_grad]
-    roots = [root.values() if root.is_nested else root for root in roots]
+    roots = [_dense(output) for output in outputs if output.requires_grad]
     weights = [torch.randn(root.shape, generator=generator, device="cpu").to(root) for root in roots]
     if roots:
         engine.backward(roots, weights)
+
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_sparse:
+        return tensor.to_dense()
+    if tensor.is_nested:
+        return tensor.values()
+    return tensor

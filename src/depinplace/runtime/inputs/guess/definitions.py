@@ -14,13 +14,9 @@ from depinplace.runtime.inputs.guess import vocabulary
 from depinplace.runtime.inputs.guess.candidate import CONFIG, OPEN, SUBMODULE
 from depinplace.runtime.inputs.guess.usage import Usage
 from depinplace.runtime.inputs.guess.vocabulary import FACTORIES
+from depinplace.runtime.inputs.signatures import is_module_class
 from depinplace.runtime.inputs.specs import scope
 from depinplace.runtime.inputs.stand_ins import GuessedConfig
-
-
-def is_module_class(value: Any) -> bool:
-    # Python 3.10 takes `list[int]` for a class, but `issubclass` refuses it.
-    return not isinstance(value, GenericAlias) and inspect.isclass(value) and issubclass(value, nn.Module)
 
 
 def is_config_class(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import linecache
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -102,7 +103,7 @@ def read(code: CodeType) -> Reading:
 def _read(code: CodeType, filename: str) -> Reading:
     reading = Reading()
     try:
-        lines, first_line = inspect.getsourcelines(code)
+        lines, first_line = _source_lines(code)
         source, offset = "".join(lines), max(first_line, 1) - 1
         if source[:1].isspace():  # a method, which parses only inside a block
             source, offset = f"if 1:\n{source}", offset - 1
@@ -115,6 +116,14 @@ def _read(code: CodeType, filename: str) -> Reading:
     reading.fetched = re.findall(r"""\.get\(['"](\w+)['"](?:, None)?\)""", source)
     reading.pools = bool(re.search(r"\.mean\((dim=)?1\)", source))
     return reading
+
+
+def _source_lines(code: CodeType) -> tuple[list[str], int]:
+    """`inspect` would search all of `sys.modules` first, which takes longer than most guesses."""
+    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
+    if lines and code.co_name.isidentifier():
+        return list(inspect.getblock(lines)), code.co_firstlineno
+    return inspect.getsourcelines(code)
 
 
 def _read_uses(tree: ast.AST, function: str, reading: Reading) -> None:

@@ -10,7 +10,6 @@ from itertools import chain, islice
 from typing import Any
 
 from depinplace.runtime.inputs.guess.budget import Budget
-from depinplace.runtime.inputs.guess.definitions import is_module_class
 from depinplace.runtime.inputs.guess.parameters import Parameters
 from depinplace.runtime.inputs.guess.search import ArgumentSearch
 from depinplace.runtime.inputs.guess.trial import FarEnough, TrialResult, Trials
@@ -19,7 +18,7 @@ from depinplace.runtime.inputs.project.networks import Network, networks_using
 from depinplace.runtime.inputs.project.own_calls import own_calls
 from depinplace.runtime.inputs.project.recording import PartRecorder
 from depinplace.runtime.inputs.recipe import Recipe, SpecError
-from depinplace.runtime.inputs.signatures import required
+from depinplace.runtime.inputs.signatures import is_module_class, required
 from depinplace.runtime.python.patches import wrapped
 
 _ATTEMPTS = 4000

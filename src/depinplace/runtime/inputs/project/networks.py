@@ -12,10 +12,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from depinplace.runtime.inputs.guess.definitions import is_module_class
 from depinplace.runtime.inputs.guess.usage import name_of
 from depinplace.runtime.inputs.project.files import ProjectFile, ProjectFiles
-from depinplace.runtime.inputs.signatures import required
+from depinplace.runtime.inputs.signatures import is_module_class, required
 
 _MOST_FILES = 12
 _LARGE = r"large|huge|giant|_x+l|_l\b|_h\b|101|152|200"
