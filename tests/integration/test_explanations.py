@@ -1,5 +1,8 @@
 """A finding speaks of tensors, layers and networks by the names that the user's code has for them."""
 
+import runpy
+
+import depinplace
 from programs import FIXTURES
 
 
@@ -19,6 +22,14 @@ def test_names_both_layers_and_their_classes(project):
     (finding,) = findings_of(project, "layers")
     assert finding.message.startswith("The in-place layer `net.body[2]` (Dropout) overwrites")
     assert "`net.body[1]` (Sigmoid) saved" in finding.message
+
+
+def test_names_a_layer_deep_in_a_network_once_the_fault_recurs(project):
+    (finding,) = findings_of(project, "deep")
+    assert "`net[40]` (Sigmoid) saved" in finding.message
+    with depinplace.trace() as report:
+        runpy.run_path("train.py")
+    assert report.findings[0].message == finding.message
 
 
 def test_the_class_of_an_entry_stands_for_its_name(project):

@@ -14,9 +14,9 @@ from depinplace.runtime.autograd.events import Pass
 from depinplace.runtime.autograd.tensors import is_tensor, tensors_in
 from depinplace.runtime.python.sites import CallPath, Sites, syntax_of
 from depinplace.runtime.tracing.naming import Naming
-from depinplace.runtime.tracing.saved import Saved, Writer
+from depinplace.runtime.tracing.saved import Inspection, Saved, Writer
 from depinplace.runtime.tracing.writers import is_trained
-from depinplace_codemods.facts.faults import Details
+from depinplace_codemods.facts.faults import Details, Fault
 from depinplace_codemods.facts.places import Site
 
 _ADDING = {"append", "appendleft", "extend", "insert", "setdefault", "update"}
@@ -44,7 +44,6 @@ class Witness:
         naming = self._naming
         saving_layer = saved.inspection.layer if saved.inspection else None
         details = Details(
-            saving_layer=naming.layer(saving_layer),
             writing_layer=naming.layer(writer.layer if writer else None),
             loss=self._loss,
             is_disjoint=only_its_version_moved(saved),
@@ -60,6 +59,11 @@ class Witness:
             details = replace(details, network=network, saving_layer=naming.owner_of(base))
         container, filled_at = self._container
         return replace(details, container=container, filled_at=filled_at)
+
+    def with_saving_layer(self, fault: Fault, inspection: Inspection) -> Fault:
+        """Apart from the other details, as the first hit may be on a tensor that was not inspected."""
+        layer = fault.details.saving_layer or self._naming.layer(inspection.layer)
+        return replace(fault, details=replace(fault.details, saving_layer=layer))
 
     @cached_property
     def _loss(self) -> str:

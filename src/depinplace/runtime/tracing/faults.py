@@ -70,6 +70,8 @@ class Faults:
                     record.overwrite = record.overwrite or Overwrite(faulty_pass)
                     if record.overwrite.faulty_pass is faulty_pass:
                         self._updates.note(record.overwrite, hit, witness.path)
+                if record.holders is None and hit.saved.inspection:
+                    record.fault = witness.with_saving_layer(record.fault, hit.saved.inspection)
                 _add(record, hit)
         if len(self._records) > known:
             self._on_new()

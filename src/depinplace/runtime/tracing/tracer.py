@@ -38,8 +38,10 @@ from depinplace.runtime.tracing.saved import Inspection, Saved, Storages, Use, W
 from depinplace.runtime.tracing.suspects import Suspects
 from depinplace.runtime.tracing.writers import Writers
 
-# Looking up the names of a saved tensor is slow, so each call path does it for its first few tensors.
+# Looking up the names and the layer of a saved tensor is slow. Each call path does it for its first few tensors,
+# and again after a hit: the first time for many, as one line may run a whole network.
 _INSPECTIONS = 16
+_INSPECTIONS_AFTER_FIRST_HIT = 1024
 _FEWEST_SAVES_BETWEEN_SWEEPS = 8192
 UNPINNED: tuple[int, int | None, CallPath] = 0, None, CallPath(())
 
@@ -96,6 +98,7 @@ class Tracer:
         self.gradients_were_written = False  # by a custom backward, so later passes are measured
         self.pinned = UNPINNED  # a thread, the number of its next node (None: any), and that node's path
         self._inspections = _INSPECTIONS if for_repair else 0
+        self._paths_hit: set[CallPath] = set()
         self._writing: dict[int, _Writing] = {}  # by storage
         self._resaved: dict[int, weakref.ref[Saved]] = {}
         self._saves_until_sweep = _FEWEST_SAVES_BETWEEN_SWEEPS
@@ -174,7 +177,7 @@ class Tracer:
     def _inspect(self, saved: Saved, tensor: torch.Tensor) -> None:
         saved.path.inspections += 1
         frames = self.sites.frames(sys._getframe())
-        scripted = len(saved.path.sites) - len(frames)
+        scripted = max(len(saved.path.sites) - len(frames), 0)
         holders: list[frozenset[str] | None] = [None] * scripted
         with modes.no_torch_function():
             for frame, site in zip(frames, saved.path.sites[scripted:], strict=False):
@@ -235,14 +238,19 @@ class Tracer:
 
         `writers` changed what the tensor is computed from.
         """
-        if saved.inspection is None and self._inspections:
-            saved.path.inspections = min(saved.path.inspections, -_INSPECTIONS)
+        if saved.inspection is None:
+            self._inspect_more(saved.path)
         culprits = saved.writers() if bridged else []
         if raises and saved.copy is None:
             bridged = False
         was_freed = saved.use is not None and saved.use is not self.use and saved.use.freer is not None
         hit = Hit(saved, culprits or list(writers), engine.current_node(), raises, bridged, was_freed)
         return today if self.on_hit(hit) else saved.original
+
+    def _inspect_more(self, path: CallPath) -> None:
+        more = _INSPECTIONS if path in self._paths_hit else _INSPECTIONS_AFTER_FIRST_HIT
+        path.inspections = min(path.inspections, -more)
+        self._paths_hit.add(path)
 
     def backward_finished(self) -> None:
         self._resaved.clear()
