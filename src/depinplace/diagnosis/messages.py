@@ -61,7 +61,7 @@ def _what_happens(fault: Fault, name: str, error: float | None) -> str:
         case Kind.SILENT:
             return (
                 f"{writer} changes {_saved(fault, name)}. PyTorch raises nothing, and today's gradients are "
-                f"{_damage(error)}."
+                f"{_how_wrong(error)}."
             )
         case Kind.ORDER:
             return _too_early(fault, name)
@@ -141,7 +141,7 @@ def _saved(fault: Fault, name: str) -> str:
     return f"{_tensor(fault, name)}, which {_saver(fault)} saved for backward"
 
 
-def _damage(error: float | None) -> str:
+def _how_wrong(error: float | None) -> str:
     if not error:
         return "wrong"
     if error >= 9.9:

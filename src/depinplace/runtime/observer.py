@@ -19,7 +19,7 @@ from depinplace.runtime.control.stopper import Stopper
 from depinplace.runtime.participant import Participant
 from depinplace.runtime.python import line_events
 from depinplace.runtime.python.patches import wrapped
-from depinplace.runtime.python.sites import error_is_expected
+from depinplace.runtime.python.syntax import error_is_expected
 from depinplace.runtime.reference.comparer import Comparer
 from depinplace.runtime.reference.ledger import Ledger, Reference
 from depinplace.runtime.reference.recorder import Recorder

@@ -15,7 +15,8 @@ from depinplace.runtime.autograd.events import Pass
 from depinplace.runtime.control import candidates
 from depinplace.runtime.python import line_events
 from depinplace.runtime.python.patches import wrapped
-from depinplace.runtime.python.sites import CallPath, Sites, syntax_of
+from depinplace.runtime.python.sites import CallPath, Sites
+from depinplace.runtime.python.syntax import syntax_of
 from depinplace_codemods.facts.places import Line
 
 _PASSES = 3

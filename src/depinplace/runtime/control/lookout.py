@@ -8,7 +8,8 @@ from collections.abc import Hashable
 from depinplace.protocol.control import Extent
 from depinplace.runtime.control.ahead import Ahead, Position
 from depinplace.runtime.control.pacing import Outlook
-from depinplace.runtime.python.sites import CallPath, Sites, cell_filename, syntax_of
+from depinplace.runtime.python.sites import CallPath, Sites, cell_filename
+from depinplace.runtime.python.syntax import syntax_of
 from depinplace_codemods.facts.places import Line, Unit
 
 

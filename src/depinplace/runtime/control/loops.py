@@ -27,7 +27,8 @@ from types import FrameType
 from typing import Any
 
 from depinplace.runtime.python.patches import replaced
-from depinplace.runtime.python.sites import Sites, enclosing_statements, is_machinery, outward
+from depinplace.runtime.python.sites import Sites, is_machinery, outward
+from depinplace.runtime.python.syntax import enclosing_statements
 
 _BLOCKS = ("body", "orelse", "finalbody")
 

@@ -31,7 +31,7 @@ from depinplace.runtime.control.pacing import Moment, Pacing
 from depinplace.runtime.overlay.origins import original_lines
 from depinplace.runtime.participant import Participant
 from depinplace.runtime.python import line_events
-from depinplace.runtime.python.sites import enclosing_statements
+from depinplace.runtime.python.syntax import enclosing_statements
 
 _PUBLISH_SECONDS = 1.0  # for the progress line, and for Ctrl-C
 _IDLE_BATCHES, _IDLE_SECONDS = 3, 1.0  # what a validation loop gets once training is being cut

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ast
 import functools
-import linecache
 import os
 import re
 import site
@@ -60,6 +58,8 @@ def is_machinery(filename: str) -> bool:
 
 
 class _Units(dict[str, Unit | None]):
+    """For the name of a code object's file, the user's file or cell that it is. None for all other code."""
+
     def __init__(self, roots: Sequence[str], libraries: Sequence[str]) -> None:
         self._roots, self._libraries = roots, libraries
         self.foreign: set[str] = set()  # the files that are not the user's; a set is quicker to ask
@@ -80,8 +80,10 @@ class _Units(dict[str, Unit | None]):
             return None
         if not is_installed(path) and (written := written_cells.cell_of(path)):
             return written
-        own = not is_installed(path) and (not self._roots or is_within(path, self._roots))
-        return Unit(path) if own or is_within(path, self._libraries) else None
+        is_in_project = not self._roots or is_within(path, self._roots)
+        if (is_in_project and not is_installed(path)) or is_within(path, self._libraries):
+            return Unit(path)
+        return None
 
 
 class CallPath:
@@ -91,11 +93,11 @@ class CallPath:
 
     def __init__(self, sites: tuple[Site, ...]) -> None:
         self.sites = sites
-        self.inspections = 0
+        self.inspections = 0  # how many of its saves the tracer has looked at closely
 
 
 class Sites:
-    """With no roots, all code that is not installed is the user's."""
+    """Finds the user's lines on the stack. With no roots, all code that is not installed is the user's."""
 
     def __init__(self, roots: Sequence[str] = (), libraries: Sequence[str] = ()) -> None:
         self.units = _Units(roots, libraries)
@@ -193,44 +195,3 @@ def outward(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
-
-
-@functools.lru_cache(maxsize=64)
-def _parse(text: str) -> ast.Module:
-    try:
-        return ast.parse(text)
-    except (SyntaxError, ValueError):  # generated code whose source is not what linecache holds
-        return ast.Module([], [])
-
-
-def syntax_of(filename: str) -> ast.Module:
-    return _parse("".join(linecache.getlines(filename)))
-
-
-def enclosing_statements(frame: FrameType) -> list[ast.stmt]:
-    """The statements of the frame's own function around its current line, innermost first."""
-    found: list[ast.stmt] = []
-    pending: list[ast.AST] = [syntax_of(frame.f_code.co_filename)]
-    while pending:
-        for child in ast.iter_child_nodes(pending.pop()):
-            if isinstance(child, ast.excepthandler | ast.match_case):
-                pending.append(child)
-            elif isinstance(child, ast.stmt) and child.lineno <= frame.f_lineno <= (child.end_lineno or 0):
-                found = [] if isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef) else [child, *found]
-                pending.append(child)
-    return found
-
-
-def error_is_expected(frame: FrameType | None) -> bool:
-    """Whether the frame runs inside `pytest.raises` or `assertRaises`."""
-    expects = re.compile(r"raises|assertRaises(Regex)?")
-    for caller in outward(frame):
-        if expects.fullmatch(caller.f_code.co_name):
-            return True
-        if any(map(expects.fullmatch, caller.f_code.co_names)):
-            blocks = (s for s in enclosing_statements(caller) if isinstance(s, ast.With))
-            calls = (item.context_expr for block in blocks for item in block.items)
-            names = (ast.unparse(call.func) for call in calls if isinstance(call, ast.Call))
-            if any(expects.fullmatch(name.rpartition(".")[2]) for name in names):
-                return True
-    return False

@@ -12,7 +12,8 @@ import torch
 from depinplace.runtime.autograd import graph, modes
 from depinplace.runtime.autograd.events import Pass
 from depinplace.runtime.autograd.tensors import is_tensor, tensors_in
-from depinplace.runtime.python.sites import CallPath, Sites, syntax_of
+from depinplace.runtime.python.sites import CallPath, Sites
+from depinplace.runtime.python.syntax import syntax_of
 from depinplace.runtime.tracing.naming import Naming
 from depinplace.runtime.tracing.saved import Inspection, Saved, Writer
 from depinplace.runtime.tracing.writers import is_trained
@@ -22,8 +23,8 @@ from depinplace_codemods.facts.places import Site
 _ADDING = {"append", "appendleft", "extend", "insert", "setdefault", "update"}
 
 
-class Witness:
-    """One backward pass with hits. `this` is None for a tensor that was unpacked outside any pass."""
+class Describer:
+    """Describes the hits of one backward pass. `this` is None for a tensor that was unpacked outside any pass."""
 
     def __init__(
         self,

@@ -13,10 +13,10 @@ import torch
 
 from depinplace.runtime.autograd import gpu_saves, graph
 from depinplace.runtime.python.sites import CallPath
-from depinplace.runtime.tracing.details import Witness, only_its_version_moved
+from depinplace.runtime.tracing.details import Describer, only_its_version_moved
 from depinplace.runtime.tracing.facts.updates import FaultyPass, Overwrite, Updates
 from depinplace.runtime.tracing.saved import Writer, describe
-from depinplace.runtime.tracing.silent_error import Damage
+from depinplace.runtime.tracing.silent_error import GradientErrors
 from depinplace.runtime.tracing.tracer import Hit
 from depinplace_codemods.facts.faults import Backward, Fault, Frame, Kind
 
@@ -25,6 +25,8 @@ _OPTIMISED_SCRIPT = "differentiable_graph"
 
 @dataclass(eq=False)
 class _Record:
+    """All the hits of one writer on what one call path saved, in the passes of one call path."""
+
     writer: Writer | None
     saved: CallPath
     backward: CallPath | None
@@ -37,16 +39,18 @@ class _Record:
 
 
 class Faults:
-    def __init__(self, updates: Updates, damage: Damage, on_new: Callable[[], None]) -> None:
+    def __init__(self, updates: Updates, gradient_errors: GradientErrors, on_new: Callable[[], None]) -> None:
         self._updates = updates
-        self._damage = damage
+        self._gradient_errors = gradient_errors
         self._on_new = on_new
         self._records: dict[tuple[Writer | None, CallPath, CallPath | None], _Record] = {}
         self._refused: dict[object, Fault] = {}
         self.on_unknown_write: Callable[[CallPath], None] = lambda path: None
 
     def report_refused(self, fault: Fault) -> None:
-        stack = fault.written or fault.saved or (fault.backward.stack if fault.backward else ())
+        stack = fault.written or fault.saved
+        if not stack and fault.backward:
+            stack = fault.backward.stack
         layer = fault.write.layer if fault.write else None
         # One line can be refused for several views, and can save several inference tensors.
         key = fault.kind, tuple(frame.site for frame in stack), layer, fault.saved[:1]
@@ -59,38 +63,38 @@ class Faults:
             self._refused[key] = fault
             self._on_new()
 
-    def report_hits(self, hits: list[Hit], witness: Witness) -> None:
+    def report_hits(self, hits: list[Hit], describer: Describer) -> None:
         """All the hits of one backward pass, once it has ended."""
         known = len(self._records)
-        faulty_pass = self._faulty_pass(hits, witness)
+        faulty_pass = self._faulty_pass(hits, describer)
         for hit in hits:
             for writer in hit.culprits:
-                record = self._record_for(hit, writer, witness)
-                if faulty_pass and witness.path and writer and _follows_the_loop(writer, hit):
+                record = self._record_for(hit, writer, describer)
+                if faulty_pass and describer.path and writer and _follows_the_loop(writer, hit):
                     record.overwrite = record.overwrite or Overwrite(faulty_pass)
                     if record.overwrite.faulty_pass is faulty_pass:
-                        self._updates.note(record.overwrite, hit, witness.path)
+                        self._updates.note(record.overwrite, hit, describer.path)
                 if record.holders is None and hit.saved.inspection:
-                    record.fault = witness.with_saving_layer(record.fault, hit.saved.inspection)
+                    record.fault = describer.with_saving_layer(record.fault, hit.saved.inspection)
                 _add(record, hit)
         if len(self._records) > known:
             self._on_new()
 
-    def _faulty_pass(self, hits: list[Hit], witness: Witness) -> FaultyPass | None:
+    def _faulty_pass(self, hits: list[Hit], describer: Describer) -> FaultyPass | None:
         """Only for a pass that met an update for the first time, as it walks the graph."""
         new = set()
         for hit in hits:
             for writer in hit.writers:
-                is_new = (writer, hit.saved.path, witness.path) not in self._records
+                is_new = (writer, hit.saved.path, describer.path) not in self._records
                 if is_new and _follows_the_loop(writer, hit):
                     new.add(writer)
-        if not new or witness.this is None:
+        if not new or describer.this is None:
             return None
-        return self._updates.faulty_pass(witness.this, new)
+        return self._updates.faulty_pass(describer.this, new)
 
-    def _record_for(self, hit: Hit, writer: Writer | None, witness: Witness) -> _Record:
+    def _record_for(self, hit: Hit, writer: Writer | None, describer: Describer) -> _Record:
         saved = hit.saved
-        key = writer, saved.path, witness.path
+        key = writer, saved.path, describer.path
         if key not in self._records:
             gpu_operator = gpu_saves.operator_of(hit.node)
             fault = Fault(
@@ -100,7 +104,7 @@ class Faults:
                 tensor=describe(saved.tensor),
                 is_gradient=saved.is_gradient,
                 only_on_gpu=bool(gpu_operator),
-                details=witness.details(saved, writer),
+                details=describer.details(saved, writer),
             )
             self._records[key] = _Record(*key, fault)
             if writer is None and saved.is_shared:
@@ -122,9 +126,9 @@ class Faults:
     def _harmful(self, records: list[_Record]) -> list[_Record]:
         harmful, certain = [], []
         for record in records:
-            if record.raises or not self._damage.is_harmless(record.writer):
+            if record.raises or not self._gradient_errors.is_harmless(record.writer):
                 harmful.append(record)
-                if not record.fault.is_gradient or self._damage.largest(record.writer):
+                if not record.fault.is_gradient or self._gradient_errors.largest(record.writer):
                     certain.append(record)
         # A gradient that only looks shared is common. Alone, a plain run can tell; beside other faults, nothing can.
         return certain if certain or self._refused else harmful
@@ -137,12 +141,14 @@ class Faults:
         if writer:
             fault = replace(fault, write=writer.facts)
         if not record.raises:
-            fault = replace(fault, kind=Kind.SILENT, gradient_error=self._damage.largest(writer))
+            fault = replace(fault, kind=Kind.SILENT, gradient_error=self._gradient_errors.largest(writer))
         if record.backward:
             fault = replace(fault, backward=Backward(tuple(map(Frame, record.backward.sites))))
         if writer and record.overwrite:
             fault = self._updates.refined(fault, writer, record.overwrite, record.follows_step)
-        return replace(fault, kind=Kind.FREED) if writer and writer.frees else fault
+        if writer and writer.frees:
+            fault = replace(fault, kind=Kind.FREED)
+        return fault
 
 
 def _follows_the_loop(writer: Writer, hit: Hit) -> bool:
@@ -151,24 +157,22 @@ def _follows_the_loop(writer: Writer, hit: Hit) -> bool:
 
 
 def _add(record: _Record, hit: Hit) -> None:
-    changes: dict[str, object] = {}
     fault = record.fault
     record.count += 1
     record.raises |= hit.raises
     record.follows_step |= hit.follows_step
     if hit.was_freed and not fault.graph_was_freed:
-        changes["graph_was_freed"] = True
+        fault = replace(fault, graph_was_freed=True)
     if fault.only_on_gpu and not gpu_saves.operator_of(hit.node):
-        changes.update(only_on_gpu=False, saver=_operation(hit.node))
+        fault = replace(fault, only_on_gpu=False, saver=_operation(hit.node))
     if not hit.bridged and fault.bridged:
-        changes["bridged"] = False
+        fault = replace(fault, bridged=False)
     if fault.details.is_disjoint and not only_its_version_moved(hit.saved):
-        changes["details"] = replace(fault.details, is_disjoint=False)
+        fault = replace(fault, details=replace(fault.details, is_disjoint=False))
     if (seen := hit.saved.inspection) is not None:
         record.holders = tuple(map(_union, record.holders or seen.holders, seen.holders))
-        changes.update(saved_result=seen.is_result, saved_in_library=seen.in_library)
-    if changes:
-        record.fault = replace(fault, **changes)  # type: ignore[arg-type]
+        fault = replace(fault, saved_result=seen.is_result, saved_in_library=seen.in_library)
+    record.fault = fault
 
 
 def _without_echoes(records: list[_Record]) -> list[_Record]:
@@ -187,8 +191,11 @@ def _without_echoes(records: list[_Record]) -> list[_Record]:
 
 
 def _union(first: frozenset[str] | None, second: frozenset[str] | None) -> frozenset[str] | None:
-    if first is None or second is None:
-        return second if first is None else first
+    """None is for a frame that was not looked at."""
+    if first is None:
+        return second
+    if second is None:
+        return first
     return first | second
 
 

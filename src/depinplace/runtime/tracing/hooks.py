@@ -106,8 +106,8 @@ class Hooks:
             return recomputed
         for keyword in keywords:
             if keyword.differs():
-                exposed = self._tracer.hit(keyword, keyword.tensor, raises=False) is keyword.tensor
-                return recomputed if exposed else saved.original
+                is_let_through = self._tracer.hit(keyword, keyword.tensor, raises=False) is keyword.tensor
+                return recomputed if is_let_through else saved.original
         return self._tracer.hit(saved, recomputed, raises=False, writers=checkpoints.writers_of(captured))
 
     def _pop(self, pop: Any) -> None:

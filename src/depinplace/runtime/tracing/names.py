@@ -79,6 +79,7 @@ def is_hidden(name: Any) -> bool:
 
 
 def _holder(name: str, value: Any, key: int) -> str | None:
+    """The name if its value is on the storage, and `name[]` if an item of its value is."""
     if is_tensor(value):
         return name if storage_key(value) == key else None
     return f"{name}[]" if key in map(storage_key, tensors_in(value)) else None
@@ -86,7 +87,8 @@ def _holder(name: str, value: Any, key: int) -> str | None:
 
 def holders(frame: FrameType, key: int) -> frozenset[str]:
     """All the names in a frame that hold a storage."""
-    return frozenset(filter(None, (_holder(name, value, key) for name, value in visible(frame, 1))))
+    found = {_holder(name, value, key) for name, value in visible(frame, 1)}
+    return frozenset(filter(None, found))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Sequence
 from functools import cached_property
 from types import FrameType
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch.nn import Module
@@ -54,8 +54,8 @@ class Naming:
         """Modules and what they own come first, since a bare name is often a loop's variable."""
         members: dict[int, tuple[str, object]] = {}
         for name, value in self.visible:
-            if issubclass(type(value), Module) and id(value) not in members:
-                _add_members(members, name, value)  # type: ignore[arg-type]
+            if _is_module(value) and id(value) not in members:
+                _add_members(members, name, value)
         for name, value in self.visible:
             if is_tensor(value):
                 members.setdefault(id(value), (name, value))
@@ -74,24 +74,31 @@ class Naming:
         if running is None or layer is None:
             return ""
         name = self.name_of(layer, running)
-        return "" if name in ("", "self", type(layer).__name__) else f"`{name}` ({type(layer).__name__})"
+        if name in ("", "self", type(layer).__name__):  # these tell nothing that the line does not
+            return ""
+        return f"`{name}` ({type(layer).__name__})"
 
     def owner_of(self, parameter: torch.Tensor) -> str:
         """The layer that a parameter belongs to, spelled like `layer`."""
         name = self.name_of(parameter).rpartition(".")[0]
         for known, value in self._members.values():
-            if known == name and issubclass(type(value), Module):
+            if known == name and _is_module(value):
                 return f"`{name}` ({type(value).__name__})"
         return ""
 
     def network_of(self, parameter: torch.Tensor, stepped: frozenset[int]) -> str:
         """The largest module around a parameter that an optimizer steps as a whole."""
         for name, value in self._members.values():  # each module comes before its parts
-            if issubclass(type(value), Module) and name != "self":
-                trained = {id(p) for p in value.parameters() if p.requires_grad}  # type: ignore[attr-defined]
+            if _is_module(value) and name != "self":
+                trained = {id(p) for p in value.parameters() if p.requires_grad}
                 if id(parameter) in trained and trained <= stepped:
                     return name
         return ""
+
+
+def _is_module(value: object) -> TypeGuard[Module]:
+    """Unlike isinstance, this does not ask lazy proxies for their class."""
+    return issubclass(type(value), Module)
 
 
 def _add_members(members: dict[int, tuple[str, object]], name: str, module: Module) -> None:

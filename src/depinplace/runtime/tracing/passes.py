@@ -18,9 +18,10 @@ from torch.optim import Optimizer
 from depinplace.runtime.autograd import engine, events, graph
 from depinplace.runtime.autograd.events import Pass
 from depinplace.runtime.autograd.tensors import version_of
-from depinplace.runtime.python.sites import CallPath, error_is_expected
+from depinplace.runtime.python.sites import CallPath
+from depinplace.runtime.python.syntax import error_is_expected
 from depinplace.runtime.tracing import silent_error
-from depinplace.runtime.tracing.details import Witness
+from depinplace.runtime.tracing.details import Describer
 from depinplace.runtime.tracing.facts.updates import Updates
 from depinplace.runtime.tracing.faults import Faults
 from depinplace.runtime.tracing.saved import Saved, Use, Writer
@@ -48,8 +49,8 @@ class Passes:
         self._tracer = tracer
         self._is_live = is_live
         self._updates = Updates(tracer, on_new)
-        self._damage = silent_error.Damage()
-        self.faults = Faults(self._updates, self._damage, on_new)
+        self._gradient_errors = silent_error.GradientErrors()
+        self.faults = Faults(self._updates, self._gradient_errors, on_new)
         self.on_error: Callable[[str, CallPath], None] = lambda message, path: None
         self._keeps_graphs = False
         self._running: dict[int, _Running] = {}  # by thread
@@ -66,7 +67,7 @@ class Passes:
         stack.enter_context(events.on_backward(self._backward))
         stack.enter_context(events.on_step(self._step))
         stack.enter_context(self._updates.watching())
-        stack.enter_context(self._damage.watching())
+        stack.enter_context(self._gradient_errors.watching())
         return stack
 
     def _step(self, optimizer: Optimizer) -> None:
@@ -78,11 +79,12 @@ class Passes:
         return self._running.get(threading.get_ident()) or next(iter(self._running.values()), None)
 
     def _hit(self, hit: Hit) -> bool:
-        if self._damage.exposed is not None:
-            return not hit.raises and not self._damage.exposed.isdisjoint(hit.culprits)
+        """Whether backward gets today's value, as it does in PyTorch."""
+        if self._gradient_errors.let_through is not None:
+            return not hit.raises and not self._gradient_errors.let_through.isdisjoint(hit.culprits)
         running = self._current()
         if running is None:
-            self.faults.report_hits([hit], Witness(self._tracer.sites))
+            self.faults.report_hits([hit], Describer(self._tracer.sites))
             return False
         if not running.expects_error:
             running.hits.append(hit)
@@ -92,7 +94,7 @@ class Passes:
 
     def _reuse(self, saved: Saved, earlier: Use) -> None:
         running = self._current()
-        if running is None or earlier.freer is None or self._damage.exposed is not None:
+        if running is None or earlier.freer is None or self._gradient_errors.let_through is not None:
             return
         if running.expects_error:
             raise RuntimeError(f"{_FREED} (or directly access saved tensors after they have been freed).")
@@ -112,7 +114,7 @@ class Passes:
             with tracer.sites.continued_on_other_threads(this.frame, engine.current_node):
                 yield
                 if this.keep_graph:
-                    self._damage.measure(this, _silent_writers(running.hits))
+                    self._gradient_errors.measure(this, _silent_writers(running.hits))
         except RuntimeError as error:
             if not running.expects_error:
                 self._failed(str(error), running.path)
@@ -129,7 +131,7 @@ class Passes:
         is_needed = (
             self._keeps_graphs
             or tracer.gradients_were_written
-            or any(map(silent_error.is_changed_silently, list(tracer.copied)))  # to measure the damage
+            or any(map(silent_error.is_changed_silently, list(tracer.copied)))  # to measure the error
         )
         if not is_needed:
             return None
@@ -149,8 +151,8 @@ class Passes:
         tracer, this = self._tracer, running.this
         tracer.backward_finished()
         if running.hits:
-            witness = Witness(tracer.sites, this, running.path, self._stepped, self._first_new_node)
-            self.faults.report_hits(running.hits, witness)
+            describer = Describer(tracer.sites, this, running.path, self._stepped, self._first_new_node)
+            self.faults.report_hits(running.hits, describer)
         self._updates.backward_finished(running.path)
         self._first_new_node = graph.next_sequence_number()
         if freer and self._keeps_graphs and this.roots:

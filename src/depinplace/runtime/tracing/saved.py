@@ -26,9 +26,9 @@ class Writer:
     facts: Write
     path: CallPath
     optimizer: int | None  # the id of the optimizer whose step this is
-    leaves: set[int] = field(default_factory=set)
-    snapshot: Any = None
-    snapshots: int = 0
+    leaves: set[int] = field(default_factory=set)  # the ids of the parameters that it updates
+    snapshot: Any = None  # of the names that held a graph at its latest update
+    snapshots: int = 0  # how many have been taken
     layer: RunningLayer | None = None  # one with `inplace=True`
     frees: bool = False  # it is a backward pass, which frees what it has used
 
@@ -37,7 +37,7 @@ class Inspection(NamedTuple):
     """What is worth knowing about a save, and too slow to find out for every one."""
 
     holders: tuple[frozenset[str] | None, ...]  # per frame
-    is_result: bool
+    is_result: bool  # of the operation that saves it
     in_library: bool
     layer: RunningLayer | None
 
@@ -48,6 +48,13 @@ class Use:
 
     freer: Writer | None = None  # set if the pass would have freed them, and we kept them
     steps_before: int = 0
+
+
+class Replacement(NamedTuple):
+    """What `tensor.data = new` has put into a saved tensor."""
+
+    data: torch.Tensor
+    maker: int | None  # the sequence number of the node that had made the tensor
 
 
 class WriteLog:
@@ -82,7 +89,7 @@ class Saved:
     copy: torch.Tensor | None = None
     log: WriteLog | None = None
     inspection: Inspection | None = None
-    replacement: tuple[Any, torch.Tensor] | None = None  # after `tensor.data = new`
+    replacement: Replacement | None = None
     is_shared = False  # with numpy, whose writes no kernel sees
     under_hooks = False  # the user's own
     is_gradient = False  # what a custom backward was given

@@ -21,14 +21,15 @@ def is_changed_silently(saved: Saved) -> bool:
     """A moved version counts too, as nothing checks it under the user's own hooks."""
     if saved.unused or (saved.moved and not saved.under_hooks):
         return False
-    return not same_values(saved.replacement[1] if saved.replacement else saved.tensor, saved.original)
+    today = saved.replacement.data if saved.replacement else saved.tensor
+    return not same_values(today, saved.original)
 
 
-class Damage:
+class GradientErrors:
     """Repeats a pass with one silent write let through at a time, until each has shown a difference."""
 
     def __init__(self) -> None:
-        self.exposed: set[Writer | None] | None = None  # during a repeated pass
+        self.let_through: set[Writer | None] | None = None  # during a repeated pass: whose writes count
         self._errors: dict[Writer | None, list[float | None]] = {}
         self._owned: set[int] = set()  # the parameters of optimizers
 
@@ -39,15 +40,16 @@ class Damage:
         for writer in writers:
             errors = self._errors.setdefault(writer, [])
             if not any(errors):
-                errors.append(_measure(this, self._owned, self._exposing(set()), self._exposing({writer})))
+                as_written, as_today = self._letting_through(set()), self._letting_through({writer})
+                errors.append(_measure(this, self._owned, as_written, as_today))
 
     @contextmanager
-    def _exposing(self, writers: set[Writer | None]) -> Iterator[None]:
-        self.exposed = writers
+    def _letting_through(self, writers: set[Writer | None]) -> Iterator[None]:
+        self.let_through = writers
         try:
             yield
         finally:
-            self.exposed = None
+            self.let_through = None
 
     def is_harmless(self, writer: Writer | None) -> bool:
         """Whether every pass could be repeated, and none differed."""
@@ -58,7 +60,10 @@ class Damage:
 
 
 def _measure(
-    this: Pass, owned: set[int], bridged: AbstractContextManager[Any], exposed: AbstractContextManager[Any]
+    this: Pass,
+    owned: set[int],
+    as_written: AbstractContextManager[Any],
+    as_today: AbstractContextManager[Any],
 ) -> float | None:
     """The largest relative error of a gradient: 0 if they agree, None if the pass cannot be repeated."""
     nodes = graph.reachable(graph.root_nodes(this.roots))
@@ -68,12 +73,12 @@ def _measure(
     repeat = functools.partial(engine.run_engine, this.outputs, this.output_grads, leaves)
     try:
         with torch.random.fork_rng(devices=[]):
-            with bridged:
+            with as_written:
                 right = repeat()
                 # A custom backward may use up its own state, and differ from then on.
                 if any(map(graph.is_custom, nodes)) and _largest_error(repeat(), right):
                     return None
-            with exposed:
+            with as_today:
                 today = repeat()
     except Exception:
         # A reentrant checkpoint refuses `autograd.grad`, and a custom backward may run only once.

@@ -43,7 +43,11 @@ from depinplace.runtime.tracing.writers import Writers
 _INSPECTIONS = 16
 _INSPECTIONS_AFTER_FIRST_HIT = 1024
 _FEWEST_SAVES_BETWEEN_SWEEPS = 8192
-UNPINNED: tuple[int, int | None, CallPath] = 0, None, CallPath(())
+
+# A call path that further saves may use without a walk of the stack: those of one thread, and of the node with
+# one sequence number. None for the number means any node.
+Pin = tuple[int, int | None, CallPath]
+UNPINNED: Pin = 0, None, CallPath(())
 
 
 @dataclass
@@ -87,20 +91,22 @@ class Tracer:
         self.writers = writers
         self.storages = Storages()
         self.suspects = Suspects()
-        self.copied: weakref.WeakSet[Saved] = weakref.WeakSet()
+        self.copied: weakref.WeakSet[Saved] = weakref.WeakSet()  # those that something has written to, or may
         self.current_path: Callable[[], CallPath] = sites.current
         # A report shows one line of a save. Only the rules need the whole stack.
         self.saving_path = sites.current if for_repair else sites.innermost
         self.on_hit: Callable[[Hit], bool] = lambda hit: False
         self.on_reuse: Callable[[Saved, Use], None] = lambda saved, earlier: None
-        self.tick = 0
+        self.tick = 0  # a clock that puts saves, writes and backward passes in order
         self.use = Use()  # the backward pass that is running, or the last one
         self.gradients_were_written = False  # by a custom backward, so later passes are measured
-        self.pinned = UNPINNED  # a thread, the number of its next node (None: any), and that node's path
+        self.pinned = UNPINNED
         self._inspections = _INSPECTIONS if for_repair else 0
         self._paths_hit: set[CallPath] = set()
         self._writing: dict[int, _Writing] = {}  # by storage
-        self._resaved: dict[int, weakref.ref[Saved]] = {}
+        self._resaved: dict[
+            int, weakref.ref[Saved]
+        ] = {}  # by storage: unpacked in a pass with `create_graph`
         self._saves_until_sweep = _FEWEST_SAVES_BETWEEN_SWEEPS
 
     def pack(self, tensor: torch.Tensor, path: CallPath | None = None) -> Saved:
@@ -108,7 +114,7 @@ class Tracer:
         try:
             storage = tensor.untyped_storage()
             key = address_of(storage)
-            is_fixed = not storage.resizable()
+            is_fixed = not storage.resizable()  # as it is once numpy shares it
         except (RuntimeError, NotImplementedError):
             key, is_fixed = NO_STORAGE, False
         if path is None:
@@ -221,7 +227,7 @@ class Tracer:
         """`t.data = new` reaches a saved input, which autograd holds itself, but not a saved output."""
         if saved.replacement is None:
             return saved.tensor
-        maker, data = saved.replacement
+        data, maker = saved.replacement
         node = engine.current_node()
         is_output = node is not None and maker == graph.sequence_number(node)
         return saved.tensor if is_output else data

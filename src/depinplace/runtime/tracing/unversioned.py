@@ -11,6 +11,7 @@ import torch
 from depinplace.runtime.autograd import collectives, graph, modes
 from depinplace.runtime.autograd.tensors import address_of, storage_key, tensors_in
 from depinplace.runtime.python.patches import replaced, wrapped
+from depinplace.runtime.tracing.saved import Replacement
 from depinplace.runtime.tracing.tracer import Tracer
 
 
@@ -38,7 +39,7 @@ def _set_data(tracer: Tracer, descriptor: Any, tensor: torch.Tensor, data: torch
         # A view that was saved, as Linear saves its weight, keeps the old storage and comes to no harm.
         if saved.source() is tensor:
             maker = tensor.grad_fn and graph.sequence_number(tensor.grad_fn)
-            saved.replacement = maker, data.detach()
+            saved.replacement = Replacement(data.detach(), maker)
             tracer.copied.add(saved)
             tracer.log_write(tensor, tracer.storages.start_log(saved), "data assignment")
     descriptor.__set__(tensor, data)

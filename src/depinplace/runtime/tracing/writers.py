@@ -91,7 +91,7 @@ class Writers:
     def _layer(self, module: torch.nn.Module) -> Layer:
         stacks = [_outside_own_constructor(path.sites, module) for path in self._builders]
         index = vars(module).get(_BUILT_AT, len(stacks))
-        built = stacks[index] if index < len(stacks) else ()
+        built = stacks[index] if index < len(stacks) else ()  # it may have been unpickled from another run
         others = tuple(stack for stack in stacks if stack != built and stack[:1] == built[:1])
         return Layer(type(module).__name__, built, _flag_position(module), others)
 

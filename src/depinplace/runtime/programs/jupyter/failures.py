@@ -16,7 +16,8 @@ from pathlib import Path
 from depinplace.protocol import folder as run_folder
 from depinplace.protocol.run import Plan
 from depinplace.runtime.programs.jupyter.skips import Skips
-from depinplace.runtime.python.sites import cell_filename, syntax_of
+from depinplace.runtime.python.sites import cell_filename
+from depinplace.runtime.python.syntax import syntax_of
 from depinplace_codemods.facts.places import Unit
 
 _RECORD = "failed-cells"

@@ -15,7 +15,8 @@ from types import ModuleType
 from typing import Any
 
 from depinplace.runtime.programs.jupyter.skips import Skips
-from depinplace.runtime.python.sites import Sites, enclosing_statements
+from depinplace.runtime.python.sites import Sites
+from depinplace.runtime.python.syntax import enclosing_statements
 
 _HOSTS = {"google.colab": "Colab", "kaggle_secrets": "Kaggle", "kaggle_datasets": "Kaggle"}
 

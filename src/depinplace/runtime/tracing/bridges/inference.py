@@ -26,7 +26,8 @@ from depinplace.runtime.autograd.tensors import (
     tensors_in,
 )
 from depinplace.runtime.python.patches import in_new_threads, wrapped
-from depinplace.runtime.python.sites import CallPath, error_is_expected
+from depinplace.runtime.python.sites import CallPath
+from depinplace.runtime.python.syntax import error_is_expected
 from depinplace.runtime.tracing import names
 from depinplace.runtime.tracing.saved import describe
 from depinplace.runtime.tracing.tracer import Tracer

@@ -10,7 +10,7 @@ from __future__ import annotations
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,10 +20,16 @@ from depinplace.runtime.python.sites import is_machinery, outward
 from depinplace.runtime.tracing.tracer import Tracer
 
 
+class _Playing(NamedTuple):
+    leaf: torch.Tensor
+    before: torch.Tensor  # its values before the write
+    frames: set[FrameType]  # that were running at the write
+
+
 class LeafCopies:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
-        self._playing: list[tuple[torch.Tensor, torch.Tensor, set[FrameType]]] = []
+        self._playing: list[_Playing] = []
 
     def play_copy(self, leaf: torch.Tensor) -> None:
         source = leaf
@@ -32,7 +38,7 @@ class LeafCopies:
         before = source.clone()
         leaf.requires_grad_(False).copy_(before)
         frames = {frame for frame in outward(sys._getframe()) if not is_machinery(frame.f_code.co_filename)}
-        self._playing.append((leaf, before, frames))
+        self._playing.append(_Playing(leaf, before, frames))
         sys.setprofile(self._on_event)
 
     def _on_event(self, frame: FrameType, event: str, result: Any) -> None:
@@ -44,7 +50,7 @@ class LeafCopies:
                 self._tracer.release(leaf)
                 _restore(leaf, before)
             else:
-                still_playing.append((leaf, before, frames))
+                still_playing.append(_Playing(leaf, before, frames))
         self._playing = still_playing
         if not still_playing:
             sys.setprofile(None)

@@ -15,7 +15,8 @@ from depinplace.runtime.autograd import engine, events, kernels
 from depinplace.runtime.autograd.kernels import Call
 from depinplace.runtime.autograd.tensors import base_of, is_expanded, root_of, tensors_in
 from depinplace.runtime.autograd.transforms import is_transformed
-from depinplace.runtime.python.sites import CallPath, error_is_expected
+from depinplace.runtime.python.sites import CallPath
+from depinplace.runtime.python.syntax import error_is_expected
 from depinplace.runtime.tracing.bridges.inference import InferenceBridges
 from depinplace.runtime.tracing.bridges.leaf_copies import LeafCopies
 from depinplace.runtime.tracing.bridges.view_bridges import ViewBridges
@@ -42,7 +43,7 @@ class Refusals:
         self._outcome = outcome
         self._is_live = is_live
         self._leaf_copies = LeafCopies(tracer)
-        self._masked: dict[CallPath, tuple[Fault, set[Line]]] = {}
+        self._masked: dict[CallPath, tuple[Fault, set[Line]]] = {}  # faults if their backward pass fails
         self._details: dict[CallPath, Details] = {}
         self.report = report
         self.views: ViewBridges | None = None
@@ -97,8 +98,11 @@ class Refusals:
         writer = self._tracer.writers.current(path, target, operation, args)
         if path not in self._details:
             naming = Naming(self._tracer.sites.frames())
-            name = naming.name_of(root_of(target), running_layer()) if is_trained(root_of(target)) else ""
-            self._details[path] = Details(name, writing_layer=naming.layer(writer.layer if writer else None))
+            name = ""
+            if is_trained(root_of(target)):
+                name = naming.name_of(root_of(target), running_layer())
+            layer = naming.layer(writer.layer) if writer else ""
+            self._details[path] = Details(name, writing_layer=layer)
         write = writer.facts if writer else None
         return Fault(kind, write, tensor=describe(target), details=self._details[path], **facts)
 

@@ -95,7 +95,8 @@ class ViewBridges:
             return self._tracer.write(call)
         target, whole = call.targets[0], restricted.whole
 
-        def report_at(origin: _Origin) -> Callable[..., None]:
+        def reporter(origin: _Origin) -> Callable[..., None]:
+            """The fault is described now, while the write is on the stack, and may be reported from a hook."""
             others = dict.fromkeys(other.stack for _, other in pieces if other.stack != origin.stack)
             fault = fault_at(
                 origin.kind, call, saved=origin.stack, saver=origin.operation, other_splits=(*others,)
@@ -110,13 +111,13 @@ class ViewBridges:
         written = _splits_behind(target, pieces)
         result = self._tracer.write(call)
         for origin in written:
-            report_at(origin)()
+            reporter(origin)()
         for piece, origin in pieces:
             node = _mark(piece, origin)
             if not written:  # the base was written, which PyTorch refuses when a piece is used again
-                node.register_prehook(report_at(origin))
+                node.register_prehook(reporter(origin))
         if whole and whole.bridged and (whole.kind is Kind.EXPANDED or _is_tracked(target)):
-            report_at(whole)()
+            reporter(whole)()
             if whole.source is not None:
                 self._write_through(whole.source, root_of(target))
         return result
