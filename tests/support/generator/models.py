@@ -169,7 +169,7 @@ def _subclass(name, needs, method):
 TRAINING = Use("train")
 # A repair has to hold for these even if no file of the project shows them.
 PUBLIC_USES = (
-    Use("evaluate", build="Net().eval()", call="with torch.no_grad():\n    out = net(x)"),
+    Use("evaluate", build="Net().eval()", call="with torch.no_grad():\n    out = net(x.detach())"),
     Use("bfloat16", build="Net().bfloat16()", call="out = net(x.bfloat16())", low_precision=True),
     Use("float64", build="Net().double()", call="out = net(x.double())"),
     Use("frozen", "nn.Linear", call="net.requires_grad_(False)\nout = net(x)"),
