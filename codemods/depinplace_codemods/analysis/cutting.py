@@ -6,7 +6,7 @@ did not see, and for a path round the loop on which a gradient is used before it
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import libcst as cst
 
@@ -32,11 +32,17 @@ _HOOKING = (
 
 
 def obstacle(
-    project: Project, backward: Backward, names: Names, call: cst.Call, kept: Parameters
+    project: Project,
+    backward: Backward,
+    names: Names,
+    call: cst.Call,
+    kept: Parameters,
+    served: Collection[cst.Call] = (),
 ) -> Obstacle | None:
-    """For a backward call that will give gradients only to the parameters `kept`."""
-    if step := _unseen_step(project, backward.training, names, call):
-        return step
+    """For a backward call that will give gradients only to the parameters `kept`, and to the steps `served`."""
+    for step, optimizer in open_steps(project, names, call):
+        if step not in served and (found := _unseen(project, backward.training, step, optimizer)):
+            return found
     for use in uses_of_leftovers(project, backward, names, call):
         if not use.target.is_known or not use.target.parameters <= kept:
             return Obstacle("this may use a gradient that would be cut", project.site_of(use.node))
@@ -105,13 +111,14 @@ def _uncleared(events: list[Event]) -> Iterator[Event]:
         earlier = events[:index]
         if use.action is not Action.USE or any(clear.clears_for(use) for clear in earlier):
             continue
-        # Of what the run has not named, `_unseen_step` checks the steps, and a later pass has its own.
+        # Of what the run has not named, `_unseen` checks the steps, and a later pass has its own.
         has_own_pass = any(event.action is Action.ADD for event in earlier)
         if use.target.is_known or not (use.optimizer or has_own_pass):
             yield use
 
 
-def _unseen_step(project: Project, training: Training, names: Names, call: cst.Call) -> Obstacle | None:
+def open_steps(project: Project, names: Names, call: cst.Call) -> Iterator[tuple[cst.Call, cst.BaseExpression]]:
+    """The steps of the program that may use the gradients of a backward call, each with its optimizer."""
     leading_here = _calls_leading_to(project, project.source_of(call).scope(call))
     sources = {project[unit] for unit in project.units_with("step") if unit in project.loaded}
     sources |= {project.source_of(node) for node in (call, *leading_here)}
@@ -121,15 +128,22 @@ def _unseen_step(project: Project, training: Training, names: Names, call: cst.C
             optimizer = stepped_by(project, step)
             if optimizer is None or _is_scheduler(project, names, call, optimizer):
                 continue
-            if _has_own_gradients(source, step, optimizer, {call, *leading_here}):
-                continue
-            if (source.unit, source.end(step)[0]) not in training.lines_stepped:
-                return Obstacle(
-                    "this step did not run, and may want a gradient that would be cut", source.site_of(step)
-                )
-            if _is_one_of_several(project, optimizer) and (unbuilt := optimizers.unbuilt(project, training)):
-                reason = "this optimizer was not built, and may want a gradient that would be cut"
-                return Obstacle(reason, project.site_of(unbuilt[0]))
+            if not _has_own_gradients(source, step, optimizer, {call, *leading_here}):
+                yield step, optimizer
+
+
+def has_run(project: Project, training: Training, step: cst.Call) -> bool:
+    source = project.source_of(step)
+    return (source.unit, source.end(step)[0]) in training.lines_stepped
+
+
+def _unseen(project: Project, training: Training, step: cst.Call, optimizer: cst.BaseExpression) -> Obstacle | None:
+    if not has_run(project, training, step):
+        reason = "this step did not run, and may want a gradient that would be cut"
+        return Obstacle(reason, project.site_of(step))
+    if _is_one_of_several(project, optimizer) and (unbuilt := optimizers.unbuilt(project, training)):
+        reason = "this optimizer was not built, and may want a gradient that would be cut"
+        return Obstacle(reason, project.site_of(unbuilt[0]))
     return None
 
 

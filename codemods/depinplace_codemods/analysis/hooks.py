@@ -33,7 +33,7 @@ def any_keeps(project: Project) -> bool:
     return any(_keeping(project, method) for method in _REGISTERING)
 
 
-def _may_keep(project: Project, hook: cst.BaseExpression) -> bool:
+def _may_keep(project: Project, hook: cst.BaseExpression, only_input: bool = False) -> bool:
     for function in values(project, hook):
         aliases = aliases_in(project, function) if isinstance(function, Function) else None
         if aliases is None:
@@ -41,15 +41,21 @@ def _may_keep(project: Project, hook: cst.BaseExpression) -> bool:
         assert isinstance(function, Function)
         parameters = syntax.parameter_nodes(function)
         tensors = parameters[1 + defined.is_method(project, function) :]  # the first is the module
+        if only_input and len(tensors) == 2 and not any(parameter.star for parameter in tensors):
+            tensors = tensors[:1]
         if any(memory.origin in tensors for memory in aliases.escaped):
             return True
     return False
 
 
-def hook_that_keeps(project: Project, call: cst.Call) -> cst.Call | None:
+def hook_that_keeps(project: Project, call: cst.Call, only_input: bool = False) -> cst.Call | None:
     """The registration of a hook that may keep the input or the output of this call."""
+    # The output of an inner layer may be the input of the whole.
+    only_input = only_input and _is_single_layer(project, values(project, call.func))
     for method in _REGISTERING:
         for registration in _keeping(project, method):
+            if only_input and not _may_keep(project, registration.args[0].value, only_input):
+                continue
             if calls_layer(project, call) and _may_be_around(project, registration, call):
                 return registration
     return None

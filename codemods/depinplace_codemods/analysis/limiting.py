@@ -14,6 +14,7 @@ import libcst as cst
 from depinplace_codemods.analysis import cutting, flow, optimizers, uses
 from depinplace_codemods.analysis import definitions as defined
 from depinplace_codemods.analysis.effects import Action, Event, effects_of
+from depinplace_codemods.analysis.values import values
 from depinplace_codemods.edits import Obstacle, Splice
 from depinplace_codemods.facts.faults import Backward
 from depinplace_codemods.facts.training import Named, Names, Parameters, Role, Training
@@ -21,6 +22,7 @@ from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
 
 _MOST_PARTS = 4
+# Any value but True: in `requires_grad_(...)`, in `.requires_grad = ...`, or as a keyword of `Parameter(...)`.
 _FREEZES = r"requires_grad_\((?!True\)|\))|(\.|Parameter\((?s:.){0,300}?)requires_grad\s*=(?!=|\s*True\b)"
 _CHANGES_GROUPS = r"""param_groups\s*(\.|\+?=(?!=))|(?<!\bin group)\[['"]params['"]\]"""
 
@@ -58,9 +60,15 @@ def limit(
         parts, parameters = speller.of_parameters(wanted)
     if not parts or not parameters:
         return None
-    may_be_frozen = bool(parameters & training.frozen) or _may_freeze(project)
+    served = []
+    for skipped, optimizer in cutting.open_steps(project, names, call):
+        if not cutting.has_run(project, training, skipped) and (extra := speller.of_unbuilt(optimizer)):
+            served.append(skipped)
+            parts += extra
+            parameters = parameters.union(*(names[part.path].parameters for part in extra))
+    may_be_frozen = bool(served or parameters & training.frozen) or _may_freeze(project)
     listed = _listed(list(dict.fromkeys(parts)), may_be_frozen)
-    return Limit(listed, parameters, cutting.obstacle(project, backward, names, call, parameters))
+    return Limit(listed, parameters, cutting.obstacle(project, backward, names, call, parameters, served))
 
 
 def _may_freeze(project: Project) -> bool:
@@ -140,6 +148,43 @@ class _Speller:
             return [], frozenset()
         return self._cover(wanted, self._candidates()), wanted
 
+    def of_unbuilt(self, optimizer: cst.BaseExpression) -> list[_Part]:
+        """What an optimizer of another configuration would step. Empty unless the backward call can name it all."""
+        project = self._project
+        unbuilt = optimizers.unbuilt(project, self._training)
+        parts = []
+        for built in values(project, optimizer):
+            if isinstance(built, cst.Name) and built.value == "None":
+                continue
+            if not isinstance(built, cst.Call) or built not in unbuilt or self._groups_may_grow():
+                return []
+            listed = built.args[0].value
+            held = optimizers.paths_in(project, listed)
+            if not _is_fixed_list(project, listed) or not all(map(self._is_at_hand, held)):
+                return []
+            for node in held:
+                path = syntax.dotted(node) or ""
+                is_tensor = isinstance(project.parent(node), cst.Element)  # the run misses one that is frozen
+                parts.append(_Part(path, Role.PARAMETER if is_tensor else self._names[path].role))
+        return parts if all(part.role is not Role.OTHER for part in parts) else []
+
+    def _is_at_hand(self, node: cst.BaseExpression) -> bool:
+        """Whether a variable is set once for all configurations, and means the same at the backward call."""
+        project, source = self._project, self._source
+        named = self._names.get(syntax.dotted(node) or "")
+        if not isinstance(node, cst.Name) or named is None or named.parameters & self._training.updated:
+            return False
+        if project.source_of(node) is not source or source.scope(node) is not self._scope:
+            return False
+        made = list(defined.definitions(project, node))
+        if len(made) != 1 or not isinstance(made[0], cst.Call):
+            return False
+        return not project.source_of(made[0]).branches_around(made[0])
+
+    def _groups_may_grow(self) -> bool:
+        project = self._project
+        return bool(project.units_with("add_param_group")) or project.has_text("param_groups", _CHANGES_GROUPS)
+
     def _candidates(self) -> list[tuple[str, Named]]:
         """An item with a constant index stays the same in every round, so it is left out."""
         found = [(path, named) for path, named in self._names.items() if "[" not in path and named.parameters]
@@ -173,8 +218,7 @@ class _Speller:
         project = self._project
         built = optimizers.construction(project, optimizer)
         given = syntax.argument(built, "params", 0) if built else None
-        may_grow = project.units_with("add_param_group") or project.has_text("param_groups", _CHANGES_GROUPS)
-        if built is None or given is None or may_grow:
+        if built is None or given is None or self._groups_may_grow():
             return None
         source = project.source_of(built)
         for rival in optimizers.rivals(project, self._training, built):

@@ -123,6 +123,13 @@ def _changed_by(statement: cst.BaseSmallStatement) -> set[str]:
     return {syntax.base_name(target) or "" for target in changed if target} - {""}
 
 
+def paths_in(project: Project, listed: cst.BaseExpression) -> list[cst.BaseExpression]:
+    """The networks, lists and tensors that a list of parameters names."""
+    source = project.source_of(listed)
+    paths = [node for node in source.find(listed, cst.BaseExpression) if _is_whole_path(source, node)]
+    return [node for node in paths if not defined.installed_name(project, node)]
+
+
 def _is_owner(source: Source, node: cst.CSTNode) -> bool:
     return isinstance(source.parent(node), cst.Attribute)
 

@@ -119,7 +119,7 @@ def _obstacle(project: Project, node: cst.CSTNode, operand: cst.BaseExpression) 
         return Obstacle(f"the call may keep `{name}`", source.site_of(node))
     if does.returns & spellings and not _is_used_up(project, node):
         return Obstacle(f"the call may return `{name}` itself", source.site_of(node))
-    if registration := hooks.hook_that_keeps(project, node):
+    if registration := hooks.hook_that_keeps(project, node, only_input=True):
         return Obstacle(f"a forward hook may keep `{name}`", project.site_of(registration))
     return None
 
