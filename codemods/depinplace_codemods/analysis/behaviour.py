@@ -111,8 +111,14 @@ def _of_operation(call: cst.Call, subject: cst.BaseExpression | None) -> Behavio
         return Behaviour(returns=frozenset([out.value]), writes=frozenset([out.value]))
     if name in ("requires_grad_", "detach_"):
         return Behaviour(returns=own, returns_new=False)
+    others = frozenset(argument.value for argument in call.args) - own
     if syntax.is_in_place(call):
-        return Behaviour(returns=own, writes=own, returns_new=False)
+        is_known = name in operations.ONLY_IN_PLACE or name[:-1] in operations.TENSOR_METHODS
+        return Behaviour(returns=own, keeps=frozenset() if is_known else others, writes=own, returns_new=False)
+    if name in operations.UPDATE_STATE:
+        return Behaviour(writes=_state_of(call))
+    if name in operations.LEGACY_CONSTRUCTORS and len(call.args) == 1:
+        return Behaviour(returns=own)
     flag = syntax.inplace_flag(call)
     has_options = name in operations.FLAG_POSITION and any(argument.star for argument in call.args)
     if has_options or (flag is not None and syntax.dotted(flag.value) != "False"):
@@ -124,6 +130,16 @@ def _of_operation(call: cst.Call, subject: cst.BaseExpression | None) -> Behavio
     if name in operations.VIEWS or name in operations.FLAG_POSITION:
         return Behaviour(returns=own, results_differ=False)
     return Behaviour(returns=own | {argument.value for argument in call.args}, results_differ=False)
+
+
+def _state_of(call: cst.Call) -> frozenset[cst.BaseExpression]:
+    if syntax.callee(call) != "embedding":
+        state = [syntax.argument(call, "running_mean", 1), syntax.argument(call, "running_var", 2)]
+    elif syntax.argument(call, "max_norm", 3):
+        state = [syntax.argument(call, "weight", 1)]
+    else:
+        state = []
+    return frozenset(argument.value for argument in state if argument)
 
 
 def _custom_forwards(project: Project, owner: cst.BaseExpression) -> list[cst.FunctionDef]:
@@ -159,7 +175,7 @@ def _of_installed(function: Installed, use: Use) -> Behaviour:
     if name in operations.COLLECTIONS and package in ("builtins", "collections", "itertools"):
         return Behaviour(returns=_given(use), returns_container=True, results_differ=False)
     if function.name == "copy.deepcopy":
-        return _NEW_TENSOR
+        return Behaviour(returns_container=True)  # it is new, and may be a dict as well as a tensor
     if package in _PURE_MODULES or function.name in ("builtins.max", "builtins.min", "builtins.next"):
         return Behaviour(returns=_given(use), results_differ=False)
     if package != "torch" or (name[:1].isupper() and name not in operations.NEW_TENSOR):

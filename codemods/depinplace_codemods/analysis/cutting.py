@@ -6,7 +6,7 @@ did not see, and for a path round the loop on which a gradient is used before it
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 import libcst as cst
 
@@ -20,7 +20,7 @@ from depinplace_codemods.facts.training import Names, Parameters, Role, Training
 from depinplace_codemods.source import syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
-from depinplace_codemods.source.tree import Function, remembered
+from depinplace_codemods.source.tree import LOOPS, Function, remembered
 
 HOLDS = "every other step that the project can take clears its gradients first"
 # All of torch's ways to put code between a backward pass and `.grad`.
@@ -74,36 +74,38 @@ def uses_of_leftovers(
 
 
 def _uses_after(project: Project, names: Names, node: cst.CSTNode) -> Iterator[Event]:
+    """Follows the code outward from a node: to the end of each block, and round each loop on the way."""
     source = project.source_of(node)
-    scope = source.scope(node)
-    loops = source.loops_around(node)
-    everything = _events_in(project, names, scope if isinstance(scope, cst.Module) else scope.body)
-    # A function that holds no loop is taken to be called again.
-    one_round = _events_in(project, names, loops[-1].body) if loops else everything
-    before, own, after = _around(one_round, node)
+    around = source.statements_around(node)
+    own, following = _split_at(_events_in(project, names, around[:1]), node)
     if not own:
         return
-    is_repeated = bool(loops) or not isinstance(scope, cst.Module)
-    for use in _uncleared([*after, *before] if is_repeated else after):
-        # The run has checked what follows on every path.
-        if use.target.is_known or not use.branches <= own[-1].branches:
-            yield use
-    if loops:
-        past_the_loop = _around(everything, node)[2]
-        yield from (use for use in _uncleared(past_the_loop) if use not in after)
+    paths = []
+    for statement in around:
+        following += _events_in(project, names, flow.statements_after(source, statement))
+        loop = source.parent(source.parents[statement])
+        if isinstance(loop, LOOPS):
+            paths.append([*following, *_events_in(project, names, [loop])])
+    scope = source.scope(node)
+    if isinstance(scope, cst.FunctionDef) and not paths:  # it is taken to be called again
+        following += _events_in(project, names, scope.body.body)
+    for path in (*paths, following):
+        for use in _uncleared(path):
+            # The run has checked what follows on every path.
+            if use.target.is_known or not use.branches <= own[-1].branches:
+                yield use
 
 
-def _events_in(project: Project, names: Names, block: cst.CSTNode) -> list[Event]:
-    statements = getattr(block, "body", ())
+def _events_in(project: Project, names: Names, statements: Sequence[cst.CSTNode]) -> list[Event]:
     return [event for statement in statements for event in effects_of(project, names, statement).events]
 
 
-def _around(events: list[Event], node: cst.CSTNode) -> tuple[list[Event], list[Event], list[Event]]:
-    """The events before a node, its own, and those after it."""
+def _split_at(events: list[Event], node: cst.CSTNode) -> tuple[list[Event], list[Event]]:
+    """A node's own events, and those after it."""
     own = [index for index, event in enumerate(events) if node in (event.node, *event.calls)]
     if not own:
-        return events, [], []
-    return events[: own[0]], events[own[0] : own[-1] + 1], events[own[-1] + 1 :]
+        return [], []
+    return events[own[0] : own[-1] + 1], events[own[-1] + 1 :]
 
 
 def _uncleared(events: list[Event]) -> Iterator[Event]:

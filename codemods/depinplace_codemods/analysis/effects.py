@@ -17,6 +17,7 @@ from depinplace_codemods.analysis import flow, uses
 from depinplace_codemods.analysis.behaviour import is_tensor_method
 from depinplace_codemods.analysis.references import (
     EVERY,
+    NO_PARAMETERS,
     UNKNOWN,
     Reference,
     Variables,
@@ -32,6 +33,10 @@ from depinplace_codemods.source.tree import Function
 
 BACKWARDS = ("backward", "manual_backward")
 _MOST_FUNCTIONS = 200
+_STEP_HOOKS = (
+    *("register_step_pre_hook", "register_step_post_hook"),
+    *("register_optimizer_step_pre_hook", "register_optimizer_step_post_hook"),
+)
 # Methods of a module that change neither its parameters nor their gradients. Lightning's are among them.
 _READING_METHODS = operations.READ_ITEMS | {
     *("buffers", "named_buffers", "named_parameters", "parameters", "state_dict"),
@@ -46,6 +51,7 @@ class Action(Enum):
     ADD = auto()  # by a backward pass
     USE = auto()  # by a step, or by code that reads `.grad`
     EXPOSE = auto()  # to installed code
+    QUERY = auto()  # by `autograd.grad`, which needs the graph and leaves `.grad` alone
 
 
 @dataclass(frozen=True)
@@ -90,6 +96,10 @@ class Effects:
     def does(self, action: Action) -> list[Event]:
         return [event for event in self.events if event.action is action]
 
+    @property
+    def passes(self) -> list[Event]:
+        return [*self.does(Action.ADD), *self.does(Action.QUERY)]
+
     def limited_to(self, parameters: Parameters) -> Effects:
         """As they are once the backward pass has `inputs=`."""
         limit = Reference(parameters=parameters)
@@ -103,6 +113,9 @@ class Effects:
 
     def commutes_but_for_gradients(self, other: Effects) -> bool:
         if self.jumps or other.jumps or (self.draws and other.draws):
+            return False
+        # A pass may free a graph that another one needs. The run shows that only for passes on one path.
+        if any(own.branches != others.branches for own in self.passes for others in other.passes):
             return False
         return not self._disturbs(other) and not other._disturbs(self)
 
@@ -137,7 +150,8 @@ def effects_of(project: Project, names: Names, node: cst.CSTNode) -> Effects:
     source = project.source_of(node)
     reader = _Reader(project, Variables(project, names, source.scope(node)))
     reader.visit(node)
-    reader.effects.jumps = flow.may_jump(source, node)
+    is_caught = any(isinstance(around, cst.Try) for around in source.statements_around(node)[1:])
+    reader.effects.jumps = flow.may_jump(source, node) or (reader.raises and is_caught)
     return reader.effects
 
 
@@ -149,6 +163,7 @@ class _Reader:
         self._open: list[Function] = []
         self._followed = 0
         self.effects = Effects()
+        self.raises = False  # on purpose, so that a handler may go on from there
 
     def visit(self, node: cst.CSTNode) -> None:
         match node:
@@ -174,6 +189,9 @@ class _Reader:
                 self._visit_children(node)
             case cst.Del() | cst.NamedExpr():
                 self._store_names(node.target)
+                self._visit_children(node)
+            case cst.Raise() | cst.Assert():
+                self.raises = True
                 self._visit_children(node)
             case cst.FunctionDef() | cst.ClassDef() | cst.AsName():
                 self._store_names(node.name)
@@ -270,8 +288,10 @@ class _Reader:
         target = self._variables.refer(of)
         if not target.parameters and target.role is Role.OTHER:
             target = UNKNOWN  # it has gradients or steps them, so the run has missed what it holds
-        # The same text in two calls of one helper need not be the same object.
-        spelling = f"{[id(call) for call in self._calls]} {self._project.source_of(of).code(of)}"
+        # The same text need not be the same object in two calls of one helper, or in two rounds of a loop.
+        source = self._project.source_of(of)
+        is_rebound = not flow.reads(source, of).isdisjoint(self._variables.loop_variables)
+        spelling = f"{[id(call) for call in self._calls]} {is_rebound} {source.code(of)}"
         self.effects.events.append(
             replace(event, target=target, optimizer=of if is_step else None, spelling=spelling)
         )
@@ -309,8 +329,9 @@ class _Reader:
     def _step(self, call: cst.Call, optimizer: cst.BaseExpression, is_step: bool = True) -> None:
         self._event(Action.USE, call, optimizer, is_step)
         self.effects.writes |= self.effects.events[-1].target.at_most
-        if is_step and optimizer is syntax.receiver(call) and call.args:
-            self._anything(call)  # a closure
+        has_closure = optimizer is syntax.receiver(call) and bool(call.args)
+        if is_step and (has_closure or any(map(self._project.units_with, _STEP_HOOKS))):
+            self._anything(call)
 
     def _follow(self, call: cst.Call) -> bool:
         """Reads the project's functions that the call may run. False if there are none."""
@@ -391,6 +412,8 @@ class _Reader:
         is_pure = name in operations.TENSOR_METHODS | operations.GRAD_MODES
         if package == "torch" and is_pure:
             self._operation(call, None)
+        elif installed == "torch.autograd.grad":
+            self._event(Action.QUERY, call, NO_PARAMETERS)
         elif installed.startswith("torch.nn.utils.clip_grad") and call.args:
             self._event(Action.USE, call, call.args[0].value)
         elif package != "math" and name not in operations.INSPECTING_BUILTINS | operations.COLLECTIONS:

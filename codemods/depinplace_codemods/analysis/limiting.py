@@ -68,7 +68,21 @@ def limit(
             parameters = parameters.union(*(names[part.path].parameters for part in extra))
     may_be_frozen = bool(served or parameters & training.frozen) or _may_freeze(project)
     listed = _listed(list(dict.fromkeys(parts)), may_be_frozen)
-    return Limit(listed, parameters, cutting.obstacle(project, backward, names, call, parameters, served))
+    obstacle = cutting.obstacle(project, backward, names, call, parameters, served)
+    return Limit(listed, parameters, obstacle or _reentrant_checkpoint(project))
+
+
+def _reentrant_checkpoint(project: Project) -> Obstacle | None:
+    """It raises in a backward pass that has `inputs=`, and in `autograd.grad`."""
+    for name in ("checkpoint", "checkpoint_sequential"):
+        for source in project.mentioning(name, rf"\b{name}\("):
+            for call in source.find(source.module, cst.Call) if source.unit in project.loaded else ():
+                if defined.installed_name(project, call.func) != f"torch.utils.checkpoint.{name}":
+                    continue
+                flag = syntax.keyword(call, "use_reentrant")
+                if flag is None or syntax.dotted(flag.value) != "False":
+                    return Obstacle("a reentrant checkpoint needs a whole backward pass", source.site_of(call))
+    return None
 
 
 def _may_freeze(project: Project) -> bool:

@@ -8,6 +8,8 @@ import libcst as cst
 
 from depinplace_codemods.analysis import definitions as defined
 from depinplace_codemods.analysis import flow
+from depinplace_codemods.analysis.behaviour import behaviour
+from depinplace_codemods.analysis.optimizers import construction
 from depinplace_codemods.facts.training import Names, Parameters, Role
 from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
@@ -65,6 +67,7 @@ class Variables:
     names: Names
     home: cst.CSTNode  # the scope of that frame
     bound: dict[str, Reference] = field(default_factory=dict)
+    loop_variables: set[str | None] = field(default_factory=set)  # among those that are bound
 
     def refer(self, node: cst.BaseExpression) -> Reference:
         match node:
@@ -72,6 +75,8 @@ class Variables:
                 return NO_PARAMETERS
             case cst.Name():
                 return self._variable(node)
+            case cst.Attribute() if self._is_constant(node):
+                return NO_PARAMETERS
             case cst.Attribute():
                 return self._below(self.refer(node.value), f".{node.attr.value}")
             case cst.Subscript():
@@ -91,6 +96,11 @@ class Variables:
                 return joined([part for part in parts if part.role is Role.PARAMETER_LIST])
         return NO_PARAMETERS
 
+    def _is_constant(self, attribute: cst.Attribute) -> bool:
+        """A setting on the class is no attribute of the object that the run saw."""
+        made = defined.definitions(self.project, attribute)
+        return bool(made) and all(isinstance(value, cst.BaseNumber | cst.BaseString) for value in made)
+
     def bind(self, left: cst.BaseExpression, reference: Reference) -> None:
         for target in syntax.targets(left):
             if isinstance(target, cst.Name):
@@ -106,6 +116,7 @@ class Variables:
         container = self.refer(iterated)
         role = self._role_of_items(container)
         self.bind(left, replace(container, role=role, path=""))
+        self.loop_variables.update(map(syntax.dotted, syntax.targets(left)))
 
     def bind_comprehension(self, loop: cst.CompFor | None) -> None:
         while loop is not None:
@@ -144,10 +155,19 @@ class Variables:
             if is_alias or name.value not in self.names:
                 return self.refer(made[1])
         named = self._named(name.value)
+        if named.role is Role.OPTIMIZER and (others := self._other_optimizers(name)):
+            return joined([named, *others]).part()
         is_reused = len(defined.assignments(source, name)) > 1 and bool(source.loops_around(name))
         if is_reused and named.parameters and made and source.loops_around(made[0]):
             return UNKNOWN
         return named
+
+    def _other_optimizers(self, name: cst.Name) -> list[Reference]:
+        """Those that the run has built too, and that another configuration may put into this variable."""
+        own = self.names[name.value].parameters
+        made = defined.definitions(self.project, name)
+        others = [path for path, named in self.names.items() if named.built_at and named.parameters != own]
+        return [self._named(path) for path in others if construction(self.project, self.names[path]) in made]
 
     def _below(self, owner: Reference, step: str) -> Reference:
         if owner.path and owner.path + step in self.names:
@@ -170,6 +190,8 @@ class Variables:
             return joined([self.refer(argument.value) for argument in call.args])
         if installed or self.refer(call.func).role is Role.NETWORK:
             return NO_PARAMETERS
+        if self._makes_new_tensor(call):
+            return NO_PARAMETERS
         if owner is None:
             return UNKNOWN
         receiver = self.refer(owner)
@@ -182,6 +204,11 @@ class Variables:
         if name in _PASS_ON or syntax.is_in_place(call):
             return receiver.part()
         return NO_PARAMETERS if name in operations.TENSOR_METHODS or not receiver.parameters else UNKNOWN
+
+    def _makes_new_tensor(self, call: cst.Call) -> bool:
+        """One of the project's functions, which hands on nothing that it was given or has found."""
+        does = behaviour(self.project, call)
+        return not (does.returns or does.returns_held or does.returns_container)
 
 
 def constant_key(item: cst.Subscript) -> str:

@@ -17,7 +17,7 @@ from depinplace_codemods.analysis.aliases import LOOP_ITEMS, Memory, State, Valu
 from depinplace_codemods.analysis.behaviour import aliases_in, behaviour, keeps_to_itself
 from depinplace_codemods.edits import Obstacle
 from depinplace_codemods.facts.faults import Fault, Frame, Kind
-from depinplace_codemods.source import syntax
+from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
 from depinplace_codemods.source.tree import Function
@@ -39,8 +39,10 @@ class Sharing:
         """`write`, in the frame at `depth`, changes `target`. With `rebinds`, the edit gives it the new value."""
         own = syntax.base_name(target) if rebinds else None
         self._asked.clear()
-        return self._in_scope(write, target, own) or self._in_the_run(
-            self._fault.written[depth:], write, target, own
+        return (
+            self._in_scope(write, target, own)
+            or self._in_the_run(self._fault.written[depth:], write, target, own)
+            or self._in_another_grad_mode(write, target)
         )
 
     def of_result(self, call: cst.BaseExpression, frames: Sequence[Frame]) -> Obstacle | None:
@@ -83,6 +85,20 @@ class Sharing:
             if isinstance(memory.origin, cst.Param) and (obstacle := self._in_callers(memory.origin)):
                 return obstacle
         return self._in_hooks(aliases.at, value, write)
+
+    def _in_another_grad_mode(self, write: cst.CSTNode, target: cst.BaseExpression) -> Obstacle | None:
+        """Under `no_grad` a write leaves the tensor its graph, and a new tensor has none."""
+        source = self._project.source_of(write)
+        aliases = aliases_in(self._project, source.scope(write))
+        assert aliases is not None
+        origins = [memory.origin for memory in aliases.at[target][0]]
+        for block in source.statements_around(write):
+            if not isinstance(block, cst.With) or all(block in source.ancestors(each) for each in origins):
+                continue
+            for context in (item.item for item in block.items):
+                if not isinstance(context, cst.Call) or syntax.callee(context) not in operations.KEEP_GRAD_MODE:
+                    return self._obstacle("this may switch autograd off, and a copy would lose its graph", block)
+        return None
 
     def _is_own_leaf(self, memory: Memory, own: str | None) -> bool:
         """A write to a leaf is refused on every path, so nobody can have relied on it."""

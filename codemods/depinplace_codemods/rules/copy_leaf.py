@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import libcst as cst
 
 from depinplace_codemods.analysis import flow
-from depinplace_codemods.edits import Change, Edit
+from depinplace_codemods.analysis.behaviour import behaviour
+from depinplace_codemods.edits import Change, Edit, Obstacle
 from depinplace_codemods.facts.faults import Fault, Frame
 from depinplace_codemods.ranks import Rank
 from depinplace_codemods.source import syntax
@@ -25,7 +26,25 @@ def copy_leaf(fault: Fault, project: Project) -> Iterator[Edit]:
         for name in sorted(frame.holders or ()) if write else ():
             assert write is not None
             if changes := _copy(source, write, name, frame):
-                yield Edit(changes, f"write to a differentiable copy of `{name}`", Rank.COPY, _HOLDS)
+                description = f"write to a differentiable copy of `{name}`"
+                yield Edit(changes, description, Rank.COPY, _HOLDS, _needs_leaf(project, write, name))
+
+
+def _needs_leaf(project: Project, write: cst.CSTNode, name: str) -> Obstacle | None:
+    """On a path without the write the program works today, and may read `.grad` or step the leaf."""
+    source = project.source_of(write)
+    if not source.branches_around(write):
+        return None
+    for mention in source.occurrences(name):
+        parent = source.parent(mention)
+        call = source.enclosing(mention, cst.Call)
+        reads_grad = isinstance(parent, cst.Attribute) and parent.attr.value == "grad"
+        is_kept = call is not None and any(
+            kept in source.ancestors(mention) for kept in behaviour(project, call).keeps
+        )
+        if source.scope(mention) is source.scope(write) and (reads_grad or is_kept):
+            return Obstacle(f"this may need `{name}` to stay a leaf", source.site_of(mention))
+    return None
 
 
 def _copy(source: Source, write: cst.CSTNode, name: str, frame: Frame) -> tuple[Change, ...]:

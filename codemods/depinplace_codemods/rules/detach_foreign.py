@@ -35,6 +35,7 @@ def detach_foreign(fault: Fault, project: Project) -> Iterator[Edit]:
             cutting.obstacle(project, fault.backward, names, call, training.wanted | training.frozen)
             or optimizers.may_gain(project, training, names, among=None)
             or optimizers.may_tie(project, names)
+            or _optional_query(project, entries[0], call)
         )
         yield Edit(
             tuple(source.suffix(entry, ".detach()") for entry in entries),
@@ -45,6 +46,20 @@ def detach_foreign(fault: Fault, project: Project) -> Iterator[Edit]:
             note=_NOTE.format(names=spelled),
             limits_backward=True,
         )
+
+
+def _optional_query(project: Project, entry: cst.BaseExpression, backward: cst.Call) -> Obstacle | None:
+    """A gradient penalty asks for the gradient of the very tensor that would be detached."""
+    source = project.source_of(entry)
+    own_branches = source.branches_around(backward)
+    for around in source.statements_around(entry):
+        for statement in (around, *flow.statements_after(source, around)):
+            if source.start(statement) > source.start(backward):
+                break
+            for query in recomputing.effects(project, statement).does(Action.QUERY):
+                if not query.branches <= own_branches:
+                    return Obstacle("this may need the graph that would be cut", project.site_of(query.node))
+    return None
 
 
 def _other_loss(source: Source, entries: Sequence[cst.BaseExpression], is_own: bool) -> Obstacle | None:

@@ -23,6 +23,8 @@ POINTWISE = _names("""
 LIKE = _names("""
     empty_like full_like new_empty new_full new_ones new_tensor new_zeros ones_like rand_like randn_like zeros_like
 """)
+# Given a tensor or an array, these show its memory.
+LEGACY_CONSTRUCTORS = _names("FloatTensor LongTensor")
 # The result has the default dtype, whatever the model's is.
 FACTORIES = _names("""
     FloatTensor LongTensor arange empty eye full linspace logspace normal ones rand randint randn randperm tensor zeros
@@ -66,6 +68,16 @@ NUMBERS = _names("item tolist")
 # The result has the dtype bool, where the in-place form keeps the target's.
 COMPARISONS = _names("eq ge gt le logical_and logical_not logical_or logical_xor lt ne")
 TENSOR_METHODS = NEW_TENSOR | VIEWS | METADATA | NUMBERS
+
+# In-place methods with no twin above. Like the others, they keep none of their arguments.
+ONLY_IN_PLACE = _names("""
+    cauchy_ constant_ copy_ exponential_ fill_ fill_diagonal_ kaiming_normal_ kaiming_uniform_ log_normal_ orthogonal_
+    random_ trunc_normal_ uniform_ xavier_normal_ xavier_uniform_ zero_ zeros_ ones_
+""")
+# These may update what follows their first argument: running statistics, or rows beyond `max_norm`.
+UPDATE_STATE = _names("batch_norm embedding instance_norm")
+# Layers that take a PackedSequence as well as a tensor.
+RECURRENT_LAYERS = _names("GRU LSTM RNN")
 
 # Where `inplace` stands among a function's positional arguments.
 FLAG_POSITION = {
@@ -121,4 +133,6 @@ RANDOM = _names("""
     bernoulli cauchy dropout exponential geometric gumbel_softmax log_normal multinomial normal rand rand_like randint
     randn randn_like random randperm rrelu scaled_dot_product_attention uniform
 """)
+# Inside these, autograd records what it would record outside.
+KEEP_GRAD_MODE = _names("autocast enable_grad open record_function")
 GRAD_MODES = _names("autocast enable_grad inference_mode no_grad")
