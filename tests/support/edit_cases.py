@@ -95,7 +95,9 @@ class Case:
 
     def _stack(self, key):
         holders = frozenset(self.facts.get("holders", ()))
-        return tuple(Frame(site, frozenset() if depth else holders) for depth, site in enumerate(self._sites(key)))
+        return tuple(
+            Frame(site, frozenset() if depth else holders) for depth, site in enumerate(self._sites(key))
+        )
 
     def _sites(self, key):
         texts = self.facts.get(key, [])
