@@ -43,9 +43,10 @@ def applied(source, replacements):
     lines = source.split("\n")
 
     def offset(line, column):
-        return (
-            sum(len(earlier) + 1 for earlier in lines[: line - 1]) + (column or len(lines[line - 1]) + 1) - 1
-        )
+        start = sum(len(earlier) + 1 for earlier in lines[: line - 1])
+        if column:
+            return start + column - 1
+        return start + len(lines[line - 1].removesuffix("\r"))
 
     for replacement in sorted(replacements, key=lambda r: -r["deletedRegion"]["startLine"]):
         region = replacement["deletedRegion"]

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from urllib.parse import unquote
 
+import jsonschema
 import pytest
 
 from consumers import applied, code_blocks, commands, prose, valid_sarif
@@ -143,6 +144,7 @@ def test_a_sarif_message_links_to_the_saving_line_and_to_nothing_of_the_users():
         ("a\nb\nc\n", "a\nB\nc\n"),
         ("a\nb\nc\n", "b\nc\na\n"),
         ("a\nb\n", "new\na\nb\n"),
+        ("a\nb\nc\n", "a\nc\n"),
         ("a\r\nb\r\n", "a\r\nwith x:\r\n    b\r\n"),
         ("a\nb", "a\nwith x:\n    b"),
         ("a\nb\nc", "b\nc\na"),
@@ -154,6 +156,20 @@ def test_sarif_fixes_give_the_repaired_file(before, after):
     assert len(change["replacements"]) == 1
     assert change["artifactLocation"]["uri"] == "sub/a.py"
     assert applied(before, change["replacements"]) == after
+
+
+def test_a_fix_touches_no_line_but_its_own():
+    """Otherwise a suggestion would undo one on the next line, and there could be none on a file's last line."""
+    [result] = results(Report((with_edits(("a.py", b"a\nb\n", b"a\nB\n")),)))
+    [replacement] = result["fixes"][0]["artifactChanges"][0]["replacements"]
+    assert replacement["deletedRegion"] == {"startLine": 2, "startColumn": 1, "endLine": 2}
+
+
+def test_the_schema_check_can_fail():
+    log = sarif.render(Report((FINDING,)))
+    for wrong in (log.replace('"startLine": 5', '"startLine": 0'), log.replace("layers.py", "my layers.py")):
+        with pytest.raises(jsonschema.ValidationError):
+            valid_sarif(wrong)
 
 
 @pytest.mark.parametrize("status", ["needs-unsafe-fixes", "suggested", "unverified"])

@@ -130,19 +130,20 @@ def _overlap(one: Replacement, other: Replacement) -> bool:
 
 
 def _fix(description: str, change: Replacement) -> dict[str, Any]:
-    replacement = {"deletedRegion": _deleted_region(change), "insertedContent": {"text": change.text}}
-    return {
-        "description": _message(description),
-        "artifactChanges": [{"artifactLocation": _artifact(change.path), "replacements": [replacement]}],
-    }
+    artifact_change = {"artifactLocation": _artifact(change.path), "replacements": [_replacement(change)]}
+    return {"description": _message(description), "artifactChanges": [artifact_change]}
 
 
-def _deleted_region(change: Replacement) -> dict[str, int]:
-    start = {"startLine": change.line, "startColumn": 1}
-    next_line = change.line + change.deleted
-    if change.deleted and change.text and not change.text.endswith("\n"):
-        return {**start, "endLine": next_line - 1}  # the file ends without a newline, so no line follows
-    return {**start, "endLine": next_line, "endColumn": 1}
+def _replacement(change: Replacement) -> dict[str, Any]:
+    """reviewdog suggests every line that the region touches, so it stops before the last line's end if it can."""
+    region = {"startLine": change.line, "startColumn": 1}
+    text = change.text
+    if change.deleted and text:
+        region["endLine"] = change.line + change.deleted - 1
+        text = text.removesuffix("\n").removesuffix("\r")
+    else:
+        region.update(endLine=change.line + change.deleted, endColumn=1)
+    return {"deletedRegion": region, "insertedContent": {"text": text}}
 
 
 def _location(place: Place | None) -> dict[str, Any]:
