@@ -114,7 +114,9 @@ def _of_operation(call: cst.Call, subject: cst.BaseExpression | None) -> Behavio
     others = frozenset(argument.value for argument in call.args) - own
     if syntax.is_in_place(call):
         is_known = name in operations.ONLY_IN_PLACE or name[:-1] in operations.TENSOR_METHODS
-        return Behaviour(returns=own, keeps=frozenset() if is_known else others, writes=own, returns_new=False)
+        return Behaviour(
+            returns=own, keeps=frozenset() if is_known else others, writes=own, returns_new=False
+        )
     if name in operations.UPDATE_STATE:
         return Behaviour(writes=_state_of(call))
     if name in operations.LEGACY_CONSTRUCTORS and len(call.args) == 1:

@@ -119,7 +119,9 @@ def _uncleared(events: list[Event]) -> Iterator[Event]:
             yield use
 
 
-def open_steps(project: Project, names: Names, call: cst.Call) -> Iterator[tuple[cst.Call, cst.BaseExpression]]:
+def open_steps(
+    project: Project, names: Names, call: cst.Call
+) -> Iterator[tuple[cst.Call, cst.BaseExpression]]:
     """The steps of the program that may use the gradients of a backward call, each with its optimizer."""
     leading_here = _calls_leading_to(project, project.source_of(call).scope(call))
     sources = {project[unit] for unit in project.units_with("step") if unit in project.loaded}
@@ -139,7 +141,9 @@ def has_run(project: Project, training: Training, step: cst.Call) -> bool:
     return (source.unit, source.end(step)[0]) in training.lines_stepped
 
 
-def _unseen(project: Project, training: Training, step: cst.Call, optimizer: cst.BaseExpression) -> Obstacle | None:
+def _unseen(
+    project: Project, training: Training, step: cst.Call, optimizer: cst.BaseExpression
+) -> Obstacle | None:
     if not has_run(project, training, step):
         reason = "this step did not run, and may want a gradient that would be cut"
         return Obstacle(reason, project.site_of(step))

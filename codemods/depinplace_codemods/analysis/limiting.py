@@ -81,7 +81,9 @@ def _reentrant_checkpoint(project: Project) -> Obstacle | None:
                     continue
                 flag = syntax.keyword(call, "use_reentrant")
                 if flag is None or syntax.dotted(flag.value) != "False":
-                    return Obstacle("a reentrant checkpoint needs a whole backward pass", source.site_of(call))
+                    return Obstacle(
+                        "a reentrant checkpoint needs a whole backward pass", source.site_of(call)
+                    )
     return None
 
 
@@ -197,7 +199,9 @@ class _Speller:
 
     def _groups_may_grow(self) -> bool:
         project = self._project
-        return bool(project.units_with("add_param_group")) or project.has_text("param_groups", _CHANGES_GROUPS)
+        return bool(project.units_with("add_param_group")) or project.has_text(
+            "param_groups", _CHANGES_GROUPS
+        )
 
     def _candidates(self) -> list[tuple[str, Named]]:
         """An item with a constant index stays the same in every round, so it is left out."""

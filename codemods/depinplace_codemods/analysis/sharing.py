@@ -96,8 +96,13 @@ class Sharing:
             if not isinstance(block, cst.With) or all(block in source.ancestors(each) for each in origins):
                 continue
             for context in (item.item for item in block.items):
-                if not isinstance(context, cst.Call) or syntax.callee(context) not in operations.KEEP_GRAD_MODE:
-                    return self._obstacle("this may switch autograd off, and a copy would lose its graph", block)
+                if (
+                    not isinstance(context, cst.Call)
+                    or syntax.callee(context) not in operations.KEEP_GRAD_MODE
+                ):
+                    return self._obstacle(
+                        "this may switch autograd off, and a copy would lose its graph", block
+                    )
         return None
 
     def _is_own_leaf(self, memory: Memory, own: str | None) -> bool:

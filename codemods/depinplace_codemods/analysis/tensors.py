@@ -138,7 +138,11 @@ def _needs_tensor(project: Project, call: cst.Call, argument: cst.Arg) -> bool:
 def _is_torchs_operation(project: Project, function: Value) -> bool:
     if isinstance(function, cst.Call):
         layers = [constructor for constructor, _ in constructors(project, function)]
-        names = {syntax.last_name(layer.name) for layer in layers if isinstance(layer, Installed) and is_torch(layer)}
+        names = {
+            syntax.last_name(layer.name)
+            for layer in layers
+            if isinstance(layer, Installed) and is_torch(layer)
+        }
         return bool(names - {"Identity"} - operations.RECURRENT_LAYERS)
     if not isinstance(function, Installed) or not is_torch(function):
         return False

@@ -20,10 +20,10 @@ def again_without_cuts(runner: Runner, target: Target, run: Run) -> Run:
     broke = any(outcome.extent.failed_in_cut_loop for outcome in run.outcomes)
     if not (budget and broke and run.failed_after_cut) or run.faults:
         return run
-    runner.notes[
+    runner.note(
         f"{target.name} failed after one of its loops was cut short ({run.last_error}), so it was run again "
         "with whole loops. Later epochs may not have been reached."
-    ] = None
+    )
     return runner.run(target, replace(run.plan, survives_cuts=False, budget=budget.halved()))
 
 
@@ -33,10 +33,10 @@ def note_unchecked(runner: Runner, subject: Subject) -> None:
     if run is None or subject.error:
         return
     if run.failed_after_cut:
-        runner.notes[
+        runner.note(
             f"{subject.target.name} failed after depinplace had cut a loop short, which may be the cause: "
             f"{run.last_error}"
-        ] = None
+        )
     training, suspects = _left_by_cuts(run)
     parts = []
     if training:
@@ -49,7 +49,7 @@ def note_unchecked(runner: Runner, subject: Subject) -> None:
         return
     sentence = f"{CUT_SHORT} before {' and '.join(parts)}. --steps all runs it to its end"
     if subject.target.plan.steps:
-        runner.notes[f"{sentence}."] = None
+        runner.note(f"{sentence}.")
     else:
         subject.unchecked = f"{sentence}, and --steps N accepts a shorter run."
 

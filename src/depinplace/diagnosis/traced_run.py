@@ -32,7 +32,7 @@ def trace(runner: Runner, target: Target, record: bool) -> Subject:
     elif not run.backwards and not subject.faults:
         subject.error = _no_backward(target)
     elif run.tests_failed:
-        runner.notes[f"{target.name}: some tests fail for reasons other than these faults."] = None
+        runner.note(f"{target.name}: some tests fail for reasons other than these faults.")
     extent.note_unchecked(runner, subject)
     subject.output = run.output if subject.error and run.status != 0 else ""
     if not subject.error:

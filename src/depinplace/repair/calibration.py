@@ -108,10 +108,10 @@ class Calibration:
                 if math.isfinite(gap.largest):
                     largest = max(largest, gap.largest)
         if largest:
-            self._runner.notes[
+            self._runner.note(
                 f"{self._subject.target.name}: two runs of the unedited program differ by up to {largest:.1g} of a "
                 "value, so each value was compared within its own measured noise."
-            ] = None
+            )
 
     def _pin(self) -> bool:
         """Records a pinned reference in the place of the first, whose room on disk it takes."""

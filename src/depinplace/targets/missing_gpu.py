@@ -29,8 +29,8 @@ _REFUSALS = {
 
 
 class MissingGpus:
-    def __init__(self, notes: dict[str, None]) -> None:
-        self._notes = notes
+    def __init__(self, note: Callable[[str], None]) -> None:
+        self._note = note
         self._missing: dict[str, str] = {}  # the type of GPU, by the name of a target
         self._not_helped: set[str] = set()
 
@@ -49,8 +49,9 @@ class MissingGpus:
             self._not_helped.add(target.name)
             return first
         self._missing[target.name] = gpu_type
-        note = f"{target.name} asks for {gpu_type.upper()}, and there is none here, so it ran on the CPU."
-        self._notes[note] = None
+        self._note(
+            f"{target.name} asks for {gpu_type.upper()}, and there is none here, so it ran on the CPU."
+        )
         return second
 
 

@@ -50,8 +50,9 @@ class Runner:
         self._starter = Starter(servers)
         self._echo = echo  # gets the program's output as it comes
         self._progress = progress
-        self.notes = dict.fromkeys([*writing.recover(), *scratch.clear_abandoned()])
-        self._missing_gpus = MissingGpus(self.notes)
+        self.notes: dict[str, None] = {}  # each once, in order
+        self.note(*writing.recover(), *scratch.clear_abandoned())
+        self._missing_gpus = MissingGpus(self.note)
         self._scratch = scratch.Scratch()
         self.began = self._scratch.path.stat().st_mtime_ns
         self._started = 0
@@ -72,6 +73,10 @@ class Runner:
     def interrupted(self) -> bool:
         return self._interrupted_run is not None
 
+    def note(self, *sentences: str) -> None:
+        """For the report."""
+        self.notes.update(dict.fromkeys(sentences))
+
     def warm_up(self, target: Target) -> None:
         """Starts importing torch, which takes longer than anything that the tool does meanwhile."""
         if not self.interrupted:
@@ -88,11 +93,11 @@ class Runner:
         if not isinstance(plan.program, Guess | ListModules):
             self.count += 1
         if target.python != sys.executable and not target.request.python:
-            self.notes[f"The program ran in {target.python}. --python names another."] = None
+            self.note(f"The program ran in {target.python}. --python names another.")
         run = self._missing_gpus.run(target, plan, lambda plan: self._started_run(target, plan, edited or {}))
         run = self._excuse_cut(run)
         for outcome in run.outcomes:
-            self.notes.update(dict.fromkeys(outcome.notes))
+            self.note(*outcome.notes)
         if run.interrupted:
             self._interrupted_run = target, run
         return run
@@ -126,7 +131,7 @@ class Runner:
             interrupted = True
         finally:
             running.end()
-            self.notes.update(dict.fromkeys(rescue.keep_backups(folder)))
+            self.note(*rescue.keep_backups(folder))
         self._remove_files_of(folder)
         not_started = ""
         with suppress(FileNotFoundError):
