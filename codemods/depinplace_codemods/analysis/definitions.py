@@ -366,8 +366,8 @@ def _stored_by_others(project: Project, name: str) -> list[Value]:
         for attribute in source.attributes(name):
             if is_target(source, attribute) and not self_class(project, attribute.value):
                 values += stored_in(project, attribute)
-    for call in reflection.builtin_calls(project, "setattr") if reflection.is_quoted(project, name) else ():
-        if reflection.may_spell(call.args[1].value, name) and not self_class(project, call.args[0].value):
+    for call in reflection.assignments(project, name):
+        if not self_class(project, call.args[0].value):
             values.append(call.args[-1].value)
     return values
 

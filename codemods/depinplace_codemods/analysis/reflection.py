@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 import libcst as cst
 
+from depinplace_codemods.facts.places import Unit
 from depinplace_codemods.source import syntax
 from depinplace_codemods.source.project import Project
 
 _REGISTERING = ("register_buffer", "register_parameter", "add_module", "register_module")
+# Any `getattr` but one with a plain owner and a plain string.
+_COMPUTED_LOOKUP = r"""getattr\b(?!\(\s*[\w.]+,\s*['"]\w+['"]\s*[,)])"""
 
 
 def registration(call: cst.Call) -> tuple[cst.BaseExpression, cst.BaseExpression] | None:
@@ -52,20 +56,38 @@ def _fixed_start(expression: cst.BaseExpression | None) -> str:
     return ""
 
 
-def builtin_calls(project: Project, function: str) -> list[cst.Call]:
-    """All the calls of `getattr`, or of `setattr`."""
-    key = builtin_calls, function
-    if key not in project.answers:
-        found = []
-        for source in project.mentioning(function):
-            for occurrence in source.occurrences(function):
-                call = source.parent(occurrence)
-                if isinstance(call, cst.Call) and len(call.args) > 1:
-                    found.append(call)
-        project.answers[key] = found
-    return list(project.answers[key])
+def lookups(project: Project, name: str) -> list[cst.Call]:
+    """The calls of `getattr` that may ask for a name."""
+    units = {*project.units_matching("getattr", _COMPUTED_LOOKUP), *_quoting(project, name)}
+    return _calls_in(
+        project, [unit for unit in project.units_with("getattr") if unit in units], "getattr", name
+    )
+
+
+def assignments(project: Project, name: str) -> list[cst.Call]:
+    """The calls of `setattr` that may be given a name: by their own file, or by one that imports theirs."""
+    quoting = _quoting(project, name)
+    units = []
+    for unit in project.units_with("setattr") if quoting else ():
+        if any(project.names_module(other, unit) for other in quoting):
+            units.append(unit)
+    return _calls_in(project, units, "setattr", name)
+
+
+def _calls_in(project: Project, units: Iterable[Unit], function: str, name: str) -> list[cst.Call]:
+    found = []
+    for unit in units:
+        for occurrence in project[unit].occurrences(function):
+            call = project[unit].parent(occurrence)
+            if isinstance(call, cst.Call) and len(call.args) > 1 and may_spell(call.args[1].value, name):
+                found.append(call)
+    return found
 
 
 def is_quoted(project: Project, name: str) -> bool:
     """Whether the name stands as a string of its own, anywhere."""
-    return project.has_text(name, rf"['\"]{name}['\"]")
+    return bool(_quoting(project, name))
+
+
+def _quoting(project: Project, name: str) -> list[Unit]:
+    return project.units_matching(name, rf"['\"]{name}['\"]")

@@ -16,6 +16,7 @@ from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.tree import Function, remembered, remembered_or
 
+_MOST_HOPS = 16
 _CARRYING = (
     *(cst.BaseElement, cst.BaseDictElement, cst.List, cst.Tuple, cst.Set, cst.Dict, cst.BaseComp),
     *(cst.IfExp, cst.BooleanOperation, cst.BinaryOperation),
@@ -72,8 +73,8 @@ def _imports_of(project: Project, name: cst.Name) -> list[cst.CSTNode]:
     home = project.source_of(name)
     meant = _meanings(project, name)
     found: list[cst.CSTNode] = []
-    for source in project.mentioning(name.value):
-        for occurrence in source.occurrences(name.value) if source is not home else ():
+    for source in project.may_import(home.unit, name.value):
+        for occurrence in source.occurrences(name.value):
             parent = source.parent(occurrence)
             readers: list[cst.CSTNode] = [occurrence]
             if isinstance(parent, cst.ImportAlias):
@@ -120,7 +121,7 @@ def attribute_reads(project: Project, name: str, owner: cst.ClassDef | None) -> 
                 continue
             if not family or _may_belong(project, attribute.value, family):
                 found.append(attribute)
-    for call in _lookups(project, name):
+    for call in reflection.lookups(project, name):
         known = {
             own
             for value in definitions(project, call.args[0].value)
@@ -129,12 +130,6 @@ def attribute_reads(project: Project, name: str, owner: cst.ClassDef | None) -> 
         if known & family or (not known and reflection.is_quoted(project, name)):
             found.append(call)
     return found
-
-
-def _lookups(project: Project, name: str) -> list[cst.Call]:
-    """The calls of `getattr` that may ask for a name."""
-    calls = reflection.builtin_calls(project, "getattr")
-    return [call for call in calls if reflection.may_spell(call.args[1].value, name)]
 
 
 @remembered
@@ -179,7 +174,7 @@ def references(project: Project, definition: cst.FunctionDef | cst.ClassDef) -> 
         return attribute_reads(project, definition.name.value, owner)
     scope = source.scopes.get(definition)
     found = _reads_of(project, scope[definition.name.value] if scope else (), definition.name)
-    for call in _lookups(project, definition.name.value):
+    for call in reflection.lookups(project, definition.name.value):
         if any(isinstance(value, cst.Module) for value in definitions(project, call.args[0].value)):
             found.append(call)
     return found
@@ -295,9 +290,13 @@ class _Follower:
                 self._pending.append(entry)
 
     def run(self) -> None:
-        while self._pending:
-            node, self._is_shielded = self._pending.pop()
-            self._follow(node)
+        """Breadth first. What passes through a common name, such as `.model`, would flood a large project."""
+        for _ in range(_MOST_HOPS):
+            current, self._pending = self._pending, []
+            for node, self._is_shielded in current:
+                self._follow(node)
+        if self._pending:
+            self.uses.lost_at = self.uses.lost_at or self._pending[0][0]
 
     def _store(self, left: cst.CSTNode, is_shielded: bool | None = None) -> None:
         for target in syntax.targets(left):

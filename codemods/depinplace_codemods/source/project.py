@@ -6,6 +6,7 @@ name are parsed for it.
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 from collections import defaultdict
@@ -23,6 +24,7 @@ from depinplace_codemods.source.spelling import Source
 
 _RECURSION = 20_000
 _WORD = re.compile(r"\w+")
+_STAR_IMPORT = re.compile(r"import\s*\*")
 # A project's own `utils/torch.py` or `nets/math.py` is not what `import torch` finds.
 _ALWAYS_INSTALLED = {"torch", "numpy", *sys.stdlib_module_names}
 
@@ -90,15 +92,42 @@ class Project:
 
     def mentioning(self, word: str, pattern: str = "") -> list[Source]:
         """The sources that hold a word, and in which the regular expression matches."""
-        search = re.compile(pattern).search
-        return [self[unit] for unit in self.units_with(word) if search(self._read(unit))]
+        return [self[unit] for unit in self.units_matching(word, pattern)]
 
-    def has_text(self, word: str, pattern: str) -> bool:
+    def may_import(self, home: Unit, word: str) -> list[Source]:
+        """The other sources that hold a word, and may get it from `home`: at once, or through each other."""
+        reached = {home}
+        pending = [home]
+        holders = set(self.units_with(word))
+        while pending:
+            for unit in self._naming_module(pending.pop()):
+                if unit not in reached and (unit in holders or _STAR_IMPORT.search(self._read(unit))):
+                    reached.add(unit)
+                    pending.append(unit)
+        return [self[unit] for unit in self.units_with(word) if unit in reached and unit != home]
+
+    def _naming_module(self, unit: Unit) -> list[Unit]:
+        """Within a package, `from . import name` does not spell the package. Nor does a cell spell its notebook."""
+        module = _module_path(unit)
+        found = list(self.units_with(module.name))
+        if unit.cell is not None:
+            found += [other for other in self.units if other.path == unit.path]
+        elif PurePath(unit.path).stem == "__init__":
+            found += [other for other in self.units if other.path.startswith(f"{module}{os.sep}")]
+        return found
+
+    def names_module(self, unit: Unit, module: Unit) -> bool:
+        return unit == module or unit in self._naming_module(module)
+
+    def units_matching(self, word: str, pattern: str) -> list[Unit]:
         """As `mentioning`, without parsing anything."""
         if (word, pattern) not in self.answers:
             search = re.compile(pattern).search
-            self.answers[word, pattern] = any(search(self._read(unit)) for unit in self.units_with(word))
-        return bool(self.answers[word, pattern])
+            self.answers[word, pattern] = [unit for unit in self.units_with(word) if search(self._read(unit))]
+        return list(self.answers[word, pattern])
+
+    def has_text(self, word: str, pattern: str) -> bool:
+        return bool(self.units_matching(word, pattern))
 
     def can_read_all(self, word: str) -> bool:
         return self.is_complete and self.unparsed.isdisjoint(self.units_with(word))
