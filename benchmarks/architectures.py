@@ -4,6 +4,7 @@ import ast
 import importlib.util
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 
@@ -18,6 +19,7 @@ class Architecture:
         parts = self.module.split(".")
         return f"{parts[0]}/{parts[-1].removeprefix('modeling_')}"
 
+    @cached_property
     def source(self) -> str:
         """The library's file, made importable on its own, with a factory named `build`."""
         spec = importlib.util.find_spec(self.module)

@@ -1,13 +1,13 @@
 """Breaks the training loops in healthy_loops/ in the ways people do, and scores the repairs.
 
-    python benchmarks/loops.py [--only sac] [--keep FOLDER]
+    python benchmarks/loops.py [--only sac] [--keep FOLDER] [--log FILE]
 
-No meaning of a broken loop comes from depinplace. One is the loop as written: with every graph retained, and a
-copy of all that is saved for backward. The others undo a mistake: the healthy loop, and for a loop with two
-mistakes, a loop with one of them as written.
+A repair is right if it gives the numbers of one of the broken loop's meanings, none of which comes from
+depinplace. The first is the loop as written: with every graph retained, and a copy of all that is saved for
+backward. The others undo a mistake: the healthy loop, and for a loop with two mistakes, a loop with one of them
+as written.
 """
 
-import argparse
 import ast
 import contextlib
 import itertools
@@ -31,7 +31,7 @@ from depinplace.report.public import Report
 from depinplace.targets.servers import Servers
 from depinplace.targets.target import Request
 from mutations import blanket_rewrite
-from scoring import Tally, anomaly_output
+from scoring import Answers, Tally, anomaly_output, argument_parser, is_wrapped
 
 _HEALTHY = Path(__file__).resolve().parent / "healthy_loops"
 _PAIRS_PER_LOOP = 2
@@ -50,6 +50,11 @@ class BrokenLoop:
     def source(self) -> str:
         return ast.unparse(self.tree) + "\n"
 
+    @property
+    def family(self) -> str:
+        """The first word of the healthy loop's file name."""
+        return re.split("[_-]", self.name)[0]
+
 
 def error_of(tree: ast.Module) -> str:
     """What autograd says to the program, or "" if it runs or fails for another reason."""
@@ -65,15 +70,21 @@ def as_written(tree: ast.Module) -> dict | None:
     return oracle.attempt(ast.unparse(mistakes.retaining_graphs(tree)), as_written=True)
 
 
+def kind_of(mistake: mistakes.Mistake) -> str:
+    return mistake.__name__.replace("_", " ")
+
+
 def broken_once(tree: ast.Module) -> Iterator[tuple[str, ast.Module]]:
     for mistake in mistakes.MISTAKES:
-        kind = mistake.__name__.replace("_", " ")
+        kind = kind_of(mistake)
         for changed in mistakes.variants(tree, mistake):
             error = error_of(changed)
             if error:
                 yield kind, changed
-            if _FREED_GRAPH in error and error_of(retaining := mistakes.retaining_graphs(changed)):
-                yield kind, retaining
+            if _FREED_GRAPH in error:
+                retaining = mistakes.retaining_graphs(changed)
+                if error_of(retaining):
+                    yield kind, retaining
 
 
 def broken_twice(singles: list[tuple[str, ast.Module]], rng: random.Random) -> Iterator[ast.Module]:
@@ -81,7 +92,7 @@ def broken_twice(singles: list[tuple[str, ast.Module]], rng: random.Random) -> I
     kinds = {kind for kind, _ in singles}
     for kind, tree in rng.sample(singles, len(singles)):
         for mistake in rng.sample(mistakes.MISTAKES, len(mistakes.MISTAKES)):
-            if mistake.__name__.replace("_", " ") not in kinds - {kind}:
+            if kind_of(mistake) not in kinds - {kind}:
                 continue
             if failing := list(filter(error_of, mistakes.variants(tree, mistake))):
                 yield rng.choice(failing)
@@ -108,7 +119,10 @@ def score(source: str, meanings: list[dict], context=contextlib.nullcontext) -> 
         seen = oracle.attempt(source)
     if seen is None:
         return "fails"
-    return "right" if any(not oracle.difference(seen, meaning) for meaning in meanings) else "wrong"
+    for meaning in meanings:
+        if not oracle.difference(seen, meaning):
+            return "right"
+    return "wrong"
 
 
 def run_tool(source: str, servers: Servers, repair: bool) -> tuple[Report, str]:
@@ -141,49 +155,61 @@ def lines_named(report: Report) -> set[int]:
     return lines
 
 
-def measure(loop: BrokenLoop, servers: Servers, tally: Tally, keep: Path | None) -> None:
+def manner_of(report: Report) -> str:
+    if is_wrapped(report):
+        return "wrapped"
+    return "plain" if is_safe(report) else "unsafe"
+
+
+def answers_of_peers(loop: BrokenLoop, meanings: list[dict]) -> Answers:
+    allowing = torch.autograd.graph.allow_mutation_on_saved_tensors
+    answers: Answers = {
+        "blanket rewrite": score(blanket_rewrite(loop.source), meanings),
+        "allow_mutation_on_saved_tensors": score(loop.source, meanings, allowing),
+    }
+    if blamed := mistakes.blamed_lines(loop.tree):
+        printed = anomaly_output(lambda: oracle.execute(loop.source))
+        shown = set(map(int, re.findall(r'"<program>", line (\d+)', printed)))
+        answers["detect_anomaly names a changed line"] = bool(blamed & shown)
+    return answers
+
+
+def measure(loop: BrokenLoop, servers: Servers, keep: Path | None) -> Answers:
     written = as_written(loop.tree)
     meanings = list(filter(None, (written, *loop.restored)))
     report, repaired = run_tool(loop.source, servers, repair=True)
     result = verdict(report, repaired, written, meanings)
-    manner = "plain" if is_safe(report) else "unsafe"
-    if "saved_tensors_hooks" in report.diff:
-        manner = "wrapped"
 
-    allowing = torch.autograd.graph.allow_mutation_on_saved_tensors
-    tally.add("depinplace", result)
-    tally.add(f"depinplace on '{loop.kind}'", result)
+    answers = answers_of_peers(loop, meanings)
+    answers["depinplace"] = result
+    answers[f"depinplace on '{loop.kind}'"] = result
+    answers[f"depinplace on the family '{loop.family}'"] = result
     if result == "right":
-        tally.add("its right repairs", manner)
-    tally.add("blanket rewrite", score(blanket_rewrite(loop.source), meanings))
-    tally.add("allow_mutation_on_saved_tensors", score(loop.source, meanings, allowing))
+        answers["its right repairs"] = manner_of(report)
     if blamed := mistakes.blamed_lines(loop.tree):
-        printed = anomaly_output(lambda: oracle.execute(loop.source))
-        shown = set(map(int, re.findall(r'"<program>", line (\d+)', printed)))
-        tally.add("detect_anomaly names a changed line", bool(blamed & shown))
-        tally.add("depinplace names a changed line", bool(blamed & lines_named(report)))
+        answers["depinplace names a changed line"] = bool(blamed & lines_named(report))
 
-    print(f"{result:9}{manner:8}{loop.name} ({loop.kind}; {report.runs} runs)", flush=True)
+    print(f"{result:9}{manner_of(report):8}{loop.name} ({loop.kind}; {report.runs} runs)", flush=True)
     if keep:
         keep.mkdir(parents=True, exist_ok=True)
         (keep / f"{loop.name}.py").write_text(loop.source)
         (keep / f"{loop.name}.txt").write_text(f"{report}\n{report.diff}")
+    return answers
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--only", default="", help="a regular expression for the broken loops, as in `sac-3`")
-    parser.add_argument("--keep", type=Path, help="a folder for the broken loops and their reports")
-    options = parser.parse_args()
-    tally = Tally()
+    options = argument_parser(__doc__).parse_args()
+    tally = Tally(options.log)
     with warm.servers() as servers:
         for path in sorted(_HEALTHY.glob("*.py")):
-            chosen = [loop for loop in broken_loops(path) if re.search(options.only, loop.name)]
-            if chosen:
+            if not re.search(options.only, path.stem):
+                continue
+            if path.stem not in tally:
                 report, _ = run_tool(path.read_text(), servers, repair=False)
-                tally.add_healthy("healthy loops", path.stem, report)
-            for loop in chosen:
-                measure(loop, servers, tally, options.keep)
+                tally.add_healthy(path.stem, report)
+            for loop in broken_loops(path):
+                if loop.name not in tally:
+                    tally.add(loop.name, measure(loop, servers, options.keep))
     print(tally)
 
 

@@ -15,6 +15,7 @@ from functools import partial
 
 Block = list[ast.stmt]
 Change = Callable[[], Block]
+Mistake = Callable[[ast.Module], Iterator[Change]]
 
 
 def computed_early(tree: ast.Module) -> Iterator[Change]:
@@ -160,7 +161,7 @@ MISTAKES = (
 )
 
 
-def variants(tree: ast.Module, mistake: Callable[[ast.Module], Iterator[Change]]) -> Iterator[ast.Module]:
+def variants(tree: ast.Module, mistake: Mistake) -> Iterator[ast.Module]:
     """A copy of the tree for each place where the mistake can be made."""
     for index in range(len(list(mistake(tree)))):
         changed = copy.deepcopy(tree)
