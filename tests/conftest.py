@@ -81,8 +81,9 @@ def block(project):
 
 
 @pytest.fixture
-def repair(project, request):
+def repair(project, request, monkeypatch):
     """Repairs a case, runs the result against the oracle, and compares the diff with the expected one."""
+    monkeypatch.setattr("depinplace.repair.alternatives.MOST_RUNS", 0)  # each would cost a further run
 
     def repair_case(case, **options):
         case.copy_to(project)

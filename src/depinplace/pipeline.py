@@ -77,7 +77,7 @@ class _Work:
         try:
             return self._documents.text(unit)
         except CannotCheck as error:
-            self._runner.notes[str(error)] = None
+            self._runner.note(str(error))
             return ""
 
     def _diagnose(self) -> list[Subject]:
@@ -107,7 +107,7 @@ class _Work:
 
     def report(self) -> Report:
         subjects = self._diagnose()
-        self._runner.notes.update(dict.fromkeys(training_scripts.suggestions(subjects)))
+        self._runner.note(*training_scripts.suggestions(subjects))
         verifications = [found for subject in subjects for found in self._compare_with_known_good(subject)]
         groups = explanation.by_line(fault for subject in subjects for fault in subject.faults)
         reach = Reach(subjects)
@@ -190,7 +190,7 @@ class _Work:
         if levels := max((name.split("/").count("..") for name in names.values()), default=0):
             top = os.path.join(os.path.realpath(os.getcwd()), *[".."] * levels)
             names = {path: Path(os.path.relpath(path, top)).as_posix() for path in names}
-            self._runner.notes[f"The paths in the diff start from {display(top)}/. Apply it there."] = None
+            self._runner.note(f"The paths in the diff start from {display(top)}/. Apply it there.")
         return "".join(diffs.unified(name, self._documents[p].data, contents[p]) for p, name in names.items())
 
     def _compare_with_known_good(self, subject: Subject) -> list[Verification]:

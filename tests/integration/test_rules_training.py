@@ -47,7 +47,7 @@ def test_a_second_phase_is_reached_or_else_named(project):
     short = project.check("train.py", steps=3)
     assert short.findings == ()
     (note,) = short.notes
-    assert f"the backward pass at train.py:{last_line}" in note
+    assert f"cut short before the training at train.py:{last_line}" in note
 
 
 def test_an_endless_reordered_loop_is_stopped_at_a_comparable_point(project):

@@ -25,7 +25,7 @@ import tomllib
 from depinplace_codemods import rules
 from depinplace_codemods.facts.faults import Backward, Fault, Frame, Kind, Layer, Write
 from depinplace_codemods.facts.places import Site, Unit
-from depinplace_codemods.facts.training import CarriedTensor, Named, Role, Training
+from depinplace_codemods.facts.training import CarriedTensor, Form, Named, Role, Training
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.text import Edited
 
@@ -136,7 +136,8 @@ def _parameters(letters):
 
 
 def _carrier(table):
-    fields = {"depth": 0, "form": "tensor", "rebound": False, "sole_path": False} | table
+    fields = {"depth": 0, "rebound": False, "sole_path": False} | table
+    fields["form"] = Form[table.get("form", "tensor").upper()]
     fields["upstream"] = frozenset(table.get("upstream", [table["name"]]))
     fields["networks"] = tuple(table.get("networks", ()))
     return CarriedTensor(**fields)

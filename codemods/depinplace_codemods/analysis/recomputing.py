@@ -9,7 +9,7 @@ import libcst as cst
 from depinplace_codemods.analysis import flow
 from depinplace_codemods.analysis.effects import Effects, effects_of
 from depinplace_codemods.edits import Change
-from depinplace_codemods.source import syntax
+from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
 from depinplace_codemods.source.tree import Statement
@@ -33,6 +33,11 @@ def trains(source: Source, statement: cst.CSTNode) -> bool:
         syntax.callee(call) in ("backward", "manual_backward", "step")
         for call in source.find(statement, cst.Call)
     )
+
+
+def draws(source: Source, statement: cst.CSTNode) -> bool:
+    """Whether a statement asks for random numbers itself, and so gives other values each time."""
+    return any(syntax.callee(call) in operations.RANDOM for call in source.find(statement, cst.Call))
 
 
 def forward_pass(

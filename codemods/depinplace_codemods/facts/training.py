@@ -49,13 +49,24 @@ class Training:
     lines_built: frozenset[Line] = frozenset()  # under which an optimizer was built
 
 
+class Form(Enum):
+    """How a name holds its tensors."""
+
+    TENSOR = auto()
+    TUPLE = auto()
+    LIST = auto()
+    LIST_OF_TUPLES = auto()
+    DICT = auto()
+    OTHER = auto()  # a deque, a named tuple, or a container with other things among its tensors
+
+
 @dataclass(frozen=True)
 class CarriedTensor:
     """A name that carries a graph past an optimizer step, or past the backward pass that frees it."""
 
     depth: int  # its frame in the stack of the write
     name: str
-    form: str  # tensor, tuple, list, pairs (a list of tuples) or dict
+    form: Form
     rebound: bool  # it held another tensor by the time of the backward
     sole_path: bool  # a detach would freeze a parameter, or turn a term of the loss into a constant
     upstream: frozenset[str] = frozenset()  # the other names in that frame that have a graph

@@ -10,8 +10,9 @@ from collections.abc import Iterator
 import libcst as cst
 
 from depinplace_codemods.analysis import definitions as defined
+from depinplace_codemods.analysis import hooks
 from depinplace_codemods.analysis.values import values
-from depinplace_codemods.edits import Edit
+from depinplace_codemods.edits import Edit, Obstacle
 from depinplace_codemods.facts.faults import Fault
 from depinplace_codemods.ranks import Rank
 from depinplace_codemods.source import operations, syntax
@@ -37,7 +38,13 @@ def write_back(fault: Fault, project: Project) -> Iterator[Edit]:
         source.suffix(operand, ".clone()"),
         source.suffix(call, ")"),
     )
-    yield Edit(changes, f"compute on a copy of `{name}`, and write the result back", Rank.WRITE_BACK, _HOLDS)
+    obstacle = None
+    if hook := hooks.hook_that_keeps(project, call):
+        obstacle = Obstacle(
+            "a forward hook would keep the copy, and miss later writes", project.site_of(hook)
+        )
+    description = f"compute on a copy of `{name}`, and write the result back"
+    yield Edit(changes, description, Rank.WRITE_BACK, _HOLDS, obstacle)
 
 
 def _written_operand(project: Project, call: cst.Call) -> cst.BaseExpression | None:

@@ -133,16 +133,13 @@ class Source(Tree):
 
     def import_torch(self) -> tuple[Insert, ...]:
         """Nothing, where the name is bound already or may be, by another cell."""
-        shares_names = self.unit.cell is not None and not self.lines[0].startswith("%%writefile")
+        is_written_module = any(line.startswith("%%writefile") for line in self.lines)
+        shares_names = self.unit.cell is not None and not is_written_module
         scope = self.scopes.get(self.module)
         if shares_names or (scope is not None and scope.assignments["torch"]):
             return ()
-        imports = []
-        for line in self.module.body:
-            if isinstance(line, cst.SimpleStatementLine) and isinstance(
-                line.body[0], cst.Import | cst.ImportFrom
-            ):
-                imports.append(line)
+        lines = [line for line in self.module.body if isinstance(line, cst.SimpleStatementLine)]
+        imports = [line for line in lines if isinstance(line.body[0], cst.Import | cst.ImportFrom)]
         for line in imports:
             if "__future__" not in self.code(line):
                 return (self.lines_before(line, "import torch"),)

@@ -6,7 +6,7 @@ update begins, and the numbers behind each name. It holds no node, so it keeps n
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -16,11 +16,11 @@ import torch
 from depinplace.runtime.autograd import graph
 from depinplace.runtime.autograd.tensors import tensors_in
 from depinplace.runtime.tracing import names
-from depinplace_codemods.facts.training import CarriedTensor, Parameters
+from depinplace_codemods.facts.training import CarriedTensor, Form, Parameters
 
 
 class _Held(NamedTuple):
-    form: str
+    form: Form
     nodes: frozenset[int]  # by sequence number
 
 
@@ -48,13 +48,20 @@ def with_graph(frame: FrameType) -> Iterator[tuple[str, Any, list[graph.Node]]]:
             yield name, value, nodes
 
 
-def _form(value: Any) -> str:
-    if isinstance(value, list) and all(isinstance(item, tuple) for item in value):
-        return "pairs"
-    for kind in (tuple, list, dict):
-        if isinstance(value, kind):
-            return kind.__name__
-    return "tensor"
+def _form(value: Any) -> Form:
+    if isinstance(value, torch.Tensor):
+        return Form.TENSOR
+    if type(value) in (tuple, list) and _are_tensors(value):
+        return Form.TUPLE if isinstance(value, tuple) else Form.LIST
+    if type(value) is list and all(type(item) is tuple and _are_tensors(item) for item in value):
+        return Form.LIST_OF_TUPLES
+    if type(value) is dict and _are_tensors(value.values()):
+        return Form.DICT
+    return Form.OTHER
+
+
+def _are_tensors(items: Iterable[Any]) -> bool:
+    return all(isinstance(item, torch.Tensor) for item in items)
 
 
 def _held_in(frame: FrameType) -> dict[str, _Held]:

@@ -1,0 +1,33 @@
+"""One part of an edit that cuts a graph, and the spelling of a detach."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from depinplace_codemods.edits import Change
+from depinplace_codemods.facts.training import CarriedTensor, Form
+
+_DETACHED = {
+    Form.TENSOR: "{0}.detach()",
+    Form.TUPLE: "tuple(t.detach() for t in {0})",
+    Form.LIST: "[t.detach() for t in {0}]",
+    Form.LIST_OF_TUPLES: "[tuple(t.detach() for t in pair) for pair in {0}]",
+    Form.DICT: "{{k: t.detach() for k, t in {0}.items()}}",
+}
+
+
+class Cut(NamedTuple):
+    changes: tuple[Change, ...]
+    description: str
+    detached: CarriedTensor | None = None
+    keeps_first_step: bool = False
+    keeps_first_loss: bool = True
+
+
+def can_detach(carrier: CarriedTensor) -> bool:
+    return carrier.form in _DETACHED
+
+
+def detaching(carrier: CarriedTensor, name: str) -> str:
+    """The statement that detaches a carrier, where it goes by this name."""
+    return f"{name} = {_DETACHED[carrier.form].format(name)}"
