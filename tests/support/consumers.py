@@ -20,11 +20,16 @@ def commands(log):
 
     found = []
     for line in re.split("[\r\n]", log):
-        if match := re.fullmatch(r"\s*::(\S*?)(?: (.*?))?::(.*)", line):
-            pairs = (pair.split("=", 1) for pair in (match[2] or "").split(",") if pair)
-            found.append((match[1], {k: unescaped(v, "%3A", "%2C") for k, v in pairs}, unescaped(match[3])))
-        else:
-            assert "##[" not in line
+        command = re.fullmatch(r"\s*::(\S*?)(?: (.*?))?::(.*)", line)
+        if not command:
+            assert "##[" not in line  # the older form of a command, which the runner still obeys
+            continue
+        level, pairs, message = command.groups(default="")
+        properties = {}
+        for pair in filter(None, pairs.split(",")):
+            name, value = pair.split("=", 1)
+            properties[name] = unescaped(value, "%3A", "%2C")
+        found.append((level, properties, unescaped(message)))
     return found
 
 

@@ -19,14 +19,17 @@ ENVIRONMENT = {
     "GIT_CONFIG_GLOBAL": os.devnull,
     "GIT_CONFIG_NOSYSTEM": "1",
 }
-BRANCH = "topic/$(touch${IFS}expanded);'\""
+BRANCH = "topic/$(touch${IFS}expanded);'\""  # a shell that expands it leaves a file behind
+
+_EXPRESSION = re.compile(r"\$\{\{(.*?)\}\}", re.DOTALL)
+_TOKEN = re.compile(r"'[^']*'|cancelled\(\)|&&|\|\||!(?!=)|[a-z][\w.-]*")
+_OPERATORS = {"&&": " and ", "||": " or ", "!": " not ", "cancelled()": "False"}
 
 
 def git(folder, *words):
     command = ["git", "-c", "user.name=Dev", "-c", "user.email=dev@example.com", *map(str, words)]
-    return subprocess.run(
-        command, cwd=folder, env=ENVIRONMENT, check=True, capture_output=True
-    ).stdout.decode()
+    done = subprocess.run(command, cwd=folder, env=ENVIRONMENT, check=True, capture_output=True)
+    return done.stdout.decode()
 
 
 def load(path):
@@ -34,16 +37,27 @@ def load(path):
 
 
 def evaluate(expression, context):
-    def python(match):
-        word = match[0]
-        operators = {"&&": " and ", "||": " or ", "!": " not ", "cancelled()": "False"}
-        return word if word[0] == "'" else operators.get(word) or repr(context.get(word, ""))
+    """Translates the expression to Python, token by token."""
 
-    return eval(re.sub(r"'[^']*'|cancelled\(\)|&&|\|\||!(?!=)|[a-z][\w.-]*", python, f"({expression})"))
+    def in_python(match):
+        token = match[0]
+        if token.startswith("'"):
+            return token
+        return _OPERATORS.get(token) or repr(context.get(token, ""))
+
+    return eval(_TOKEN.sub(in_python, f"({expression})"))
 
 
 def expand(value, context):
-    return re.sub(r"\$\{\{(.*?)\}\}", lambda m: str(evaluate(m[1], context)), str(value), flags=re.S)
+    return _EXPRESSION.sub(lambda match: str(evaluate(match[1], context)), str(value))
+
+
+def expand_all(values, context):
+    return {name: expand(value, context) for name, value in values.items()}
+
+
+def prefixed(prefix, values):
+    return {f"{prefix}.{name}": value for name, value in values.items()}
 
 
 def is_due(item, context, all_passed):
@@ -52,6 +66,8 @@ def is_due(item, context, all_passed):
 
 
 class Runner:
+    """A repository with one branch. After a job, `log`, `summary`, `outputs` and `left` hold what it made."""
+
     def __init__(self, folder, files):
         self.folder, self.remote, self.clone = folder, folder / "remote.git", folder / "clone"
         self.fork, self.inputs, self.artifacts = False, {}, {}
@@ -97,9 +113,7 @@ class Runner:
             if is_due(job, context, all(passed.values())):
                 own = dict(context)
                 passed[title] = self.job(job["steps"], own)
-                context |= {
-                    f"needs.{title}.outputs.{k}": expand(v, own) for k, v in job.get("outputs", {}).items()
-                }
+                context |= prefixed(f"needs.{title}.outputs", expand_all(job.get("outputs", {}), own))
         return passed
 
     def action(self, before="true", **inputs):
@@ -118,8 +132,9 @@ class Runner:
         all_passed = True
         for step in steps:
             if is_due(step, context, all_passed):
-                passed, outputs = self._run(step, context) if "run" in step else self._use(step, context)
-                context |= {f"steps.{step.get('id')}.outputs.{k}": value for k, value in outputs.items()}
+                perform = self._run if "run" in step else self._use
+                passed, outputs = perform(step, context)
+                context |= prefixed(f"steps.{step.get('id')}.outputs", outputs)
                 all_passed &= passed
         return all_passed
 
@@ -138,7 +153,7 @@ class Runner:
             "GITHUB_STEP_SUMMARY": str(summary),
             "GITHUB_WORKSPACE": str(self.workspace),
             "RUNNER_TEMP": str(self.temp),
-            **{name: expand(value, context) for name, value in step.get("env", {}).items()},
+            **expand_all(step.get("env", {}), context),
         }
         done = subprocess.run(
             ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c", expand(step["run"], context)],
@@ -154,17 +169,10 @@ class Runner:
         return done.returncode == 0, dict(line.split("=", 1) for line in output.read_text().splitlines())
 
     def _use(self, step, context):
-        given = {name: expand(value, context) for name, value in step.get("with", {}).items()}
+        given = expand_all(step.get("with", {}), context)
         match step["uses"].partition("@")[0]:
             case "OWNER/depinplace":
-                action = load(ROOT / "action.yml")
-                defaults = {name: declared["default"] for name, declared in action["inputs"].items()}
-                assert set(given | self.inputs) <= set(defaults)
-                inner = {f"inputs.{name}": value for name, value in (defaults | given | self.inputs).items()}
-                passed = self._steps(action["runs"]["steps"], inner)
-                self.outputs = {name: expand(o["value"], inner) for name, o in action["outputs"].items()}
-                self.left = git(self.workspace, "status", "--porcelain", "--ignored", "-z").split("\0")[:-1]
-                return passed, self.outputs
+                return self._use_own_action(given | self.inputs)
             case "actions/checkout":
                 git(self.workspace, "init")
                 git(self.workspace, "remote", "add", "origin", self.remote.as_uri())
@@ -182,6 +190,16 @@ class Runner:
             case other:
                 assert other == "actions/setup-python"
         return True, {}
+
+    def _use_own_action(self, given):
+        action = load(ROOT / "action.yml")
+        defaults = {name: declared["default"] for name, declared in action["inputs"].items()}
+        assert set(given) <= set(defaults)
+        context = prefixed("inputs", defaults | given)
+        passed = self._steps(action["runs"]["steps"], context)
+        self.outputs = {name: expand(output["value"], context) for name, output in action["outputs"].items()}
+        self.left = git(self.workspace, "status", "--porcelain", "--ignored", "-z").split("\0")[:-1]
+        return passed, self.outputs
 
     @property
     def commands(self):
