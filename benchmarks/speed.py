@@ -107,7 +107,7 @@ def step(options: argparse.Namespace) -> None:
 
 
 def whole(options: argparse.Namespace) -> None:
-    """By the wall clock, as the tool's processes overlap."""
+    """The tool's processes overlap, so the wall clock gives a lower ratio than CPU time, on an idle machine."""
     source = (HERE.parent / "examples" / "residual.py").read_text()
     use = "\nBlock(8)(torch.randn(3, 3, 16, 16)).sum().backward()\n"
     Path("plain.py").write_text(source.replace("x += detail", "x = x + detail") + use)
@@ -122,7 +122,8 @@ def whole(options: argparse.Namespace) -> None:
     for package in (depinplace, depinplace_codemods):  # as pip does, except in an editable install
         compileall.compile_dir(package.__path__[0], quiet=1)
     fix()  # fills the cache of files
-    print("whole:", ratios(options.rounds, time.perf_counter, plain, fix=fix))
+    print("whole, wall clock:", ratios(options.rounds, time.perf_counter, plain, fix=fix))
+    print("whole, CPU time:", ratios(options.rounds, cpu_seconds, plain, fix=fix))
 
 
 def peaks(command: list[str]) -> tuple[float, float]:
