@@ -29,6 +29,7 @@ class Pass:
     keep_graph: bool
     accumulates: bool
     frame: FrameType
+    results: tuple[Any, ...] = ()  # what `autograd.grad` returns, once the pass has run
 
     @property
     def roots(self) -> list[torch.Tensor]:
@@ -48,7 +49,9 @@ def on_backward(watch: Callable[[Pass], AbstractContextManager[Any]]) -> Abstrac
         depth.inside = True
         try:
             with watch(this):
-                return run(this.outputs, grads, this.keep_graph, create, inputs, *rest, **options)
+                results = run(this.outputs, grads, this.keep_graph, create, inputs, *rest, **options)
+                this.results = results or ()
+                return results
         finally:
             depth.inside = False
             del this  # it refers to this frame, and a cycle would keep the graph alive

@@ -10,6 +10,8 @@ from depinplace.runtime.autograd import modes, private
 
 is_transformed: Callable[[torch.Tensor], bool] = private.fetch("_C._functorch.is_functorch_wrapped_tensor")
 _unwrap_once = private.fetch("_C._functorch.get_unwrapped")
+_is_batched_by_autograd = private.fetch("_C._functorch.is_legacy_batchedtensor")
+_remove_batch_dimension = private.fetch("_remove_batch_dim")
 _below_autograd = private.fetch("_C._AutoDispatchBelowAutograd")
 
 
@@ -18,6 +20,13 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     while is_transformed(tensor):
         tensor = _unwrap_once(tensor)
     return tensor
+
+
+def plain_gradient(gradient: torch.Tensor) -> torch.Tensor:
+    """All the values of a gradient that a pass returns. `is_grads_batched=True` has an older wrapper of its own."""
+    if _is_batched_by_autograd(gradient):
+        return _remove_batch_dimension(gradient, level=1, batch_size=1, out_dim=0)
+    return unwrapped(gradient)
 
 
 def copy_for_saving(tensor: torch.Tensor) -> torch.Tensor:
