@@ -37,10 +37,29 @@ def test_the_class_of_an_entry_stands_for_its_name(project):
     assert ".body[2]` (Dropout)" in finding.message
 
 
+def test_names_the_function_that_saves_in_a_layer_of_the_user(project):
+    (finding,) = findings_of(project, "own_layer")
+    assert "which sigmoid in `net[1]` (Gate) saved" in finding.message
+
+
+def test_a_loss_goes_by_its_name_outside_a_helper(project):
+    (finding,) = findings_of(project, "update_helper")
+    assert "the backward pass of `generator_loss`" in finding.message
+
+
+def marked(place):
+    return place.source[place.column - 1 : place.end_column - 1]
+
+
 def test_marks_the_one_call_of_a_chain(project):
     (finding,) = findings_of(project, "chain")
-    write = finding.write
-    assert write.source[write.column - 1 : write.end_column - 1] == "mul_(2)"
+    assert marked(finding.write) == "mul_(2)"
+
+
+def test_marks_the_first_write_of_a_chain_however_it_is_laid_out(project):
+    across_lines, after_a_new_tensor = findings_of(project, "long_chain")
+    assert across_lines.operation == "clamp_"
+    assert marked(after_a_new_tensor.write) == "sub_(1)"
 
 
 def test_only_disjoint_slices_are_said_to_share_a_version_counter(project):
@@ -53,6 +72,12 @@ def test_points_at_the_append_that_keeps_a_graph(project):
     (finding,) = findings_of(project, "replay_memory")
     assert "`memory.append(...)` at train.py:11" in finding.message
     assert "history" not in finding.message
+
+
+def test_points_at_the_append_of_a_record_that_keeps_a_graph(project):
+    (finding,) = findings_of(project, "records")
+    assert "`steps.append(...)` at train.py:13" in finding.message
+    assert "empty `steps`" in finding.message
 
 
 def test_points_at_the_store_into_a_dict(project):

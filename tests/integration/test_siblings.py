@@ -23,6 +23,7 @@ EXPECTED = {
     ],
     "expanded_parameter": [("write-to-expanded-tensor", 12, 7, None)],
     "masked_expanded": [("write-to-expanded-tensor", 9, 8, None)],
+    "row_of_expanded": [("write-to-expanded-tensor", 9, 8, None)],
     "leaf_accumulator": [("write-to-leaf", 11, None, None)],
     "in_transforms": [("overwritten-saved-tensor", 12, 11, 16)],
     "after_vjp": [("overwritten-saved-tensor", 6, 5, 7)],
@@ -60,6 +61,7 @@ def check_call_of(project, function):
         ("argument_of_transform", 37, "writes to its argument"),
         ("item_in_vmap", 41, "a torch.func transform cannot follow"),
         ("not_in_the_table", 45, "requires grad"),
+        ("assigned_parameter", 58, "updated by assignment"),
     ],
 )
 def test_another_error_of_autograd_gets_its_line_and_its_usual_cause(project, choice, line, cause):

@@ -48,6 +48,13 @@ _USUAL_CAUSES = {
     "can't optimize a non-leaf Tensor": (
         "Usually the tensor was moved or scaled after `requires_grad` was set: set it last."
     ),
+    "(torch.nn.Parameter or None expected)": (
+        "Usually a parameter is updated by assignment: write to it under `torch.no_grad()`, or use "
+        "`torch.func.functional_call` where the update has to be differentiable."
+    ),
+    "Cowardly refusing to serialize non-leaf tensor": (
+        "Usually a dataset or a queue hands a model's output to another process: call `.detach()` first."
+    ),
     "floating point and complex dtype can require gradients": (
         "Usually the tensor was made from integers: give it a floating-point dtype."
     ),

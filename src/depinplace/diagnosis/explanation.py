@@ -100,8 +100,9 @@ class Explainer:
         return place is not None and bool(_IGNORE.search(place.source))
 
     def finding(self, faults: Sequence[Fault]) -> Finding:
-        fault = min(faults, key=self._precedence)
-        error = max(filter(None, (other.gradient_error for other in faults)), default=None)
+        fault = min(faults, key=_precedence)
+        errors = [other.gradient_error for other in faults if other.gradient_error]
+        error = max(errors, default=None)
         write = self.place(write_site(fault))
         written_name = _name_on_line(fault, write)
         filled_at = self.place(fault.details.filled_at)
@@ -122,14 +123,10 @@ class Explainer:
             only_on_gpu=all(other.only_on_gpu for other in faults),
         )
 
-    def _precedence(self, fault: Fault) -> tuple[int, bool, bool, int]:
-        """Of the faults on one line, the least is shown."""
-        place = self.place(write_site(fault))
-        text = _text(place) if place else ""
-        # In a chain of calls, the first is the one that breaks the tensor. In `x[i] += v`, the write is the
-        # whole statement, not its target.
-        width = len(text) if _as_call(text) else -len(text)
-        return _GRAVEST_FIRST.index(fault.kind), fault.only_on_gpu, not fault.saved, width
+
+def _precedence(fault: Fault) -> tuple[int, bool, bool]:
+    """Of the faults on one line, the least is shown. Among equals that is the first, which PyTorch would raise."""
+    return _GRAVEST_FIRST.index(fault.kind), fault.only_on_gpu, not fault.saved
 
 
 def _columns(site: Site, lines: list[str]) -> tuple[int, int]:
@@ -154,20 +151,14 @@ def _as_call(text: str) -> ast.Call | None:
 
 
 def _call_in_chain(place: Place) -> Place:
-    """Narrows `x.exp_().mul_(2)` to `mul_(2)`, where another in-place call stands before it."""
+    """Narrows `x.exp().mul_(2)` to `mul_(2)`."""
     text = _text(place)
     call = _as_call(text)
     match call:
         case ast.Call(func=ast.Attribute(value=receiver, attr=method, end_lineno=1, end_col_offset=int(end))):
-            if any(map(_is_in_place_call, ast.walk(receiver))):
+            if any(isinstance(node, ast.Call) for node in ast.walk(receiver)):
                 return replace(place, column=place.column + characters(text, end) - len(method))
     return place
-
-
-def _is_in_place_call(node: ast.AST) -> bool:
-    return (
-        isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr.endswith("_")
-    )
 
 
 def _name_on_line(fault: Fault, write: Place | None) -> str:

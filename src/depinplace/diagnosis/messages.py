@@ -126,7 +126,13 @@ def _writer(fault: Fault) -> str:
 
 
 def _saver(fault: Fault) -> str:
-    return fault.details.saving_layer or public_name(fault.saver) or "an operation"
+    """The layer and the operation, unless the layer's name says both, as "`body[1]` (Sigmoid)" does."""
+    layer, operation = fault.details.saving_layer, public_name(fault.saver)
+    if not layer:
+        return operation or "an operation"
+    if operation.replace("_", "") in layer.lower():
+        return layer
+    return f"{operation} in {layer}"
 
 
 def _tensor(fault: Fault, name: str, article: str = "a") -> str:
@@ -195,8 +201,9 @@ def _about_container(container: str, filled_at: Place | None) -> str:
     if filled_at is not None:
         kept += f", from `{_abridged(filled_at)}` at {_line(filled_at)}"
     return (
-        f"{kept}. Either store them with `.detach()`, and what computed them is no longer trained through them; "
-        "or store the inputs, and compute them again for each backward pass."
+        f"{kept}. If each is meant to train once, empty `{container}` after the backward pass. Otherwise store "
+        "them with `.detach()`, and what computed them is no longer trained through them; or store the inputs, "
+        "and compute them again for each backward pass."
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -23,6 +24,17 @@ def root_nodes(roots: Iterable[torch.Tensor]) -> list[Node]:
 
 def children(node: Node) -> list[Node]:
     return [child for child, _ in node.next_functions if child is not None]
+
+
+def first_child(node: Node) -> Node | None:
+    return next(iter(children(node)), None)
+
+
+def repeats_elements(node: Node) -> bool:
+    """Whether the node is that of an `expand` whose result is larger than its operand."""
+    if node.name() != "ExpandBackward0" or not hasattr(node, "_input_metadata"):  # torch 2.3 lacks it
+        return False
+    return math.prod(node._input_metadata[0].shape) > math.prod(node._saved_self_sym_sizes)
 
 
 def reachable(starts: Iterable[Node], descend: Callable[[Node], bool] = lambda node: True) -> list[Node]:

@@ -40,12 +40,19 @@ def tensors_in(value: Any, depth: int = 2) -> Iterator[torch.Tensor]:
     """The tensor itself, or those near the ends of a container."""
     if is_tensor(value):
         yield value
-    elif depth and issubclass(type(value), CONTAINERS):
-        items = dict.values(value) if isinstance(value, dict) else value
-        beyond_head = max(len(items) - _MOST_ITEMS, 0)
-        tail = islice(reversed(items), min(beyond_head, _MOST_ITEMS))
-        for item in (*islice(items, _MOST_ITEMS), *tail):
+    elif depth:
+        for item in items_in(value):
             yield from tensors_in(item, depth - 1)
+
+
+def items_in(value: Any) -> tuple[Any, ...]:
+    """The items near the ends of a container. Anything else has none."""
+    if not issubclass(type(value), CONTAINERS):
+        return ()
+    items = dict.values(value) if isinstance(value, dict) else value
+    beyond_head = max(len(items) - _MOST_ITEMS, 0)
+    tail = islice(reversed(items), min(beyond_head, _MOST_ITEMS))
+    return *islice(items, _MOST_ITEMS), *tail
 
 
 def storage_key(tensor: torch.Tensor) -> int:
@@ -67,6 +74,19 @@ def is_expanded(tensor: torch.Tensor) -> bool:
     return any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
+def is_part_of_expanded(view: torch.Tensor) -> bool:
+    """Whether a view was taken through an `expand`, as `rows[0]` is, whose own elements may share nothing."""
+    if base_of(view) is None:
+        return False
+    end = root_of(view).grad_fn
+    node = view.grad_fn
+    while node is not None and node is not end:
+        if graph.repeats_elements(node):
+            return True
+        node = graph.first_child(node)
+    return False
+
+
 def is_newest(tensor: torch.Tensor) -> bool:
     """Whether the tensor is the result of the operation that is running."""
     if base_of(tensor) is not None:  # asking a view for its node can rebuild its history
@@ -77,10 +97,8 @@ def is_newest(tensor: torch.Tensor) -> bool:
 
 def has_other_owners(gradient: torch.Tensor) -> bool:
     """For the argument of a Python backward. The engine and Python account for three references."""
-    if not (
-        _tensor_owners and _storage_owners
-    ):  # it may have, and repeating the pass shows whether that matters
-        return True
+    if _tensor_owners is None or _storage_owners is None:
+        return True  # it may have, and repeating the pass shows whether that matters
     return bool(_tensor_owners(gradient) + _storage_owners(storage_key(gradient)) > 3)
 
 

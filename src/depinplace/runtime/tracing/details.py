@@ -11,9 +11,10 @@ import torch
 
 from depinplace.runtime.autograd import graph, modes
 from depinplace.runtime.autograd.events import Pass
-from depinplace.runtime.autograd.tensors import is_tensor, tensors_in
+from depinplace.runtime.autograd.tensors import is_tensor, items_in, tensors_in
 from depinplace.runtime.python.sites import CallPath, Sites
 from depinplace.runtime.python.syntax import syntax_of
+from depinplace.runtime.tracing import names
 from depinplace.runtime.tracing.naming import Naming
 from depinplace.runtime.tracing.saved import Inspection, Saved, Writer
 from depinplace.runtime.tracing.writers import is_trained
@@ -69,7 +70,9 @@ class Describer:
     @cached_property
     def _loss(self) -> str:
         roots = self.this.roots if self.this else []
-        return self._naming.name_of(roots[0]) if len(roots) == 1 else ""
+        if len(roots) != 1:
+            return ""
+        return self._naming.outermost_variable(roots[0]) or self._naming.name_of(roots[0])
 
     @cached_property
     def _container(self) -> tuple[str, Site | None]:
@@ -87,8 +90,11 @@ class Describer:
 
 
 def _nodes_in(container: object) -> list[graph.Node]:
+    tensors = list(tensors_in(container))
+    for record in items_in(container):  # such as a dataclass for each transition
+        tensors += tensors_in(names.attributes(record))
     try:
-        return graph.root_nodes(tensors_in(container))
+        return graph.root_nodes(tensors)
     except RuntimeError:  # a restricted view whose base was written has no grad_fn to show
         return []
 

@@ -68,6 +68,14 @@ class Naming:
             _add_members(self._members, type(network).__name__, network)
         return self._members.get(id(thing), ("", None))[0]
 
+    def outermost_variable(self, thing: object) -> str:
+        """A helper calls every loss `loss`. Its caller knows which one this is."""
+        for frame in reversed(self._frames):
+            for name, value in names.visible(frame, depth=0):
+                if value is thing:
+                    return name
+        return ""
+
     def layer(self, running: RunningLayer | None) -> str:
         """Such as "`features[3]` (ReLU)"."""
         layer = running.layer() if running else None

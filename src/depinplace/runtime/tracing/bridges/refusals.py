@@ -13,7 +13,7 @@ import torch
 from depinplace.protocol.run import Outcome
 from depinplace.runtime.autograd import engine, events, kernels
 from depinplace.runtime.autograd.kernels import Call
-from depinplace.runtime.autograd.tensors import base_of, is_expanded, root_of, tensors_in
+from depinplace.runtime.autograd.tensors import base_of, is_expanded, is_part_of_expanded, root_of, tensors_in
 from depinplace.runtime.autograd.transforms import is_transformed
 from depinplace.runtime.python.sites import CallPath
 from depinplace.runtime.python.syntax import error_is_expected
@@ -173,9 +173,12 @@ def _refusal(message: str, call: Call) -> Kind | None:
     node = engine.current_node()
     if node is not None and node.name().endswith("CopySlices"):  # the backward of a masked write
         return None
-    if is_expanded(call.targets[0]):  # for an expanded parameter, PyTorch complains of the leaf first
+    target = call.targets[0]
+    if is_expanded(target):  # for an expanded parameter, PyTorch complains of the leaf first
         return Kind.EXPANDED
-    return Kind.LEAF if _LEAF in message else Kind.VIEW
+    if _LEAF not in message:
+        return Kind.VIEW
+    return Kind.EXPANDED if is_part_of_expanded(target) else Kind.LEAF
 
 
 def _carries_gradient(call: Call) -> bool:

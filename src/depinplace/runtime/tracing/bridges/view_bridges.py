@@ -238,5 +238,5 @@ def _splits_behind(tensor: torch.Tensor, pieces: _Pieces) -> list[_Origin]:
         origin = node.metadata.get(_PIECE)
         if origin is not None and origin not in found:
             found.append(origin)
-        node = next(iter(graph.children(node)), None)
+        node = graph.first_child(node)
     return found
