@@ -84,6 +84,12 @@ def test_layers_that_are_unfrozen_only_after_the_cut_are_unchecked(programs):
     assert programs.check("unfrozen_at_a_step.py", arguments=("50",)).exit_code == 0
 
 
+def test_a_loop_with_a_threshold_runs_undisturbed_for_half_of_the_budget(programs, monkeypatch):
+    monkeypatch.setattr(target, "BUDGET", Budget(seconds=10**6, passes=900))
+    report = programs.check("term_after_warm_up.py")
+    assert [finding.write.line for finding in report.findings] == [13], str(report)
+
+
 def test_on_the_real_files_no_loop_is_cut(programs):
     report = programs.check("second_call.py", sandbox=False)
     assert (report.exit_code, report.findings) == (2, ())

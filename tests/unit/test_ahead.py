@@ -50,7 +50,10 @@ def test_no_length_would_reach(rest):
     assert awaited(LOOP + rest) == []
 
 
-@pytest.mark.parametrize("unfreezing", ["p.requires_grad = True", "net.requires_grad_()", "net.unfreeze()"])
+@pytest.mark.parametrize(
+    "unfreezing",
+    ["p.requires_grad = True", "net.requires_grad_()", "net.unfreeze()", "set_requires_grad(net, True)"],
+)
 def test_an_unfreezing_is_awaited_if_training_may_follow(unfreezing):
     assert awaited(f"{LOOP}    if step == 9000:\n        {unfreezing}") == [unfreezing]
     assert awaited(f"{LOOP}{unfreezing}\nb.backward()") == [unfreezing, "b.backward()"]
@@ -74,6 +77,21 @@ def test_freezing_is_not_awaited():
 )
 def test_whether_a_later_iteration_may_take_another_path(rest, may_change):
     assert Ahead({UNIT: ast.parse(LOOP + rest)}, set(), []).may_change_path() is may_change
+
+
+@pytest.mark.parametrize(
+    ("rest", "may_pass"),
+    [
+        ("    if step > warm_up:\n        loss = loss + penalty()", True),
+        ("    net.requires_grad_(self.global_step >= 5000)", True),
+        ("    if step % 50 == 0:\n        average()", False),
+        ("    if args.weight > 0:\n        loss = loss + penalty()", False),
+        ("for epoch in epochs:\n    if epoch > 2:\n        tune()", False),
+    ],
+)
+def test_whether_the_present_loop_may_pass_a_threshold(rest, may_pass):
+    ahead = Ahead({UNIT: ast.parse(LOOP + rest)}, set(), [Position(UNIT, 2)])
+    assert ahead.may_pass_threshold() is may_pass
 
 
 def test_lines_that_cannot_matter_are_no_candidates():

@@ -52,6 +52,15 @@ class _File:
         if in_loop or (in_method and ast.unparse(node).startswith("self.")):
             self.changing.add(_last_name(node))
 
+    @functools.cached_property
+    def thresholds(self) -> list[ast.Compare]:
+        """The comparisons that may change with time, but for those that come round, as `step % 50 == 0` does."""
+        found = []
+        for node in self.parents:
+            if isinstance(node, ast.Compare) and not self.is_switch(node) and not _is_periodic(node):
+                found.append(node)
+        return found
+
     def within_function(self, node: ast.AST) -> Iterator[ast.AST]:
         """The node and those around it, up to and without its function."""
         while node in self.parents and not isinstance(node, _FUNCTIONS):
@@ -130,6 +139,14 @@ class Ahead:
     def may_change_path(self) -> bool:
         """Whether a later iteration may take another path than the first ones, as `if step % 50 == 0` does."""
         return any(_has_changing_condition(_file(tree), tree) for tree in self._trees.values())
+
+    def may_pass_threshold(self) -> bool:
+        """Whether the present loops may act otherwise from some step on, as with `if step > warm_up`."""
+        self._callable, self._skips_later = {}, True
+        for unit, tree in self._trees.items():
+            if any(self._may_run(unit, comparison) for comparison in _file(tree).thresholds):
+                return True
+        return False
 
     def _training_names(self) -> set[str]:
         """Of the calls that train now, and of the functions and classes that lead to any update."""
@@ -230,6 +247,10 @@ def _has_changing_condition(file: _File, tree: ast.AST) -> bool:
             return True
         pending.extend(ast.iter_child_nodes(node))
     return False
+
+
+def _is_periodic(comparison: ast.Compare) -> bool:
+    return any(isinstance(part, ast.Mod) for part in ast.walk(comparison))
 
 
 def _is_print(statement: ast.stmt) -> bool:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from depinplace.protocol.control import Action, Order
 from depinplace.runtime.control.iterations import LEAST_ITERATIONS
 
-_SMALL_SHARE = 1 / 6  # for a loop that has made many passes, and holds no update that has yet to run
+_SMALL_SHARE = 1 / 6  # for a loop that has made many passes, and in which waiting promises nothing new
 _LARGE_SHARE = 1 / 2
 _MANY_PASSES = 256
 _ITERATIONS_AFTER_A_CUT = 3
@@ -28,7 +28,7 @@ class Situation(NamedTuple):
     spent: float
     passes: int  # of this call
     steps: int | None  # of all optimizers, if there is one
-    awaits_update: bool
+    rewards_waiting: bool  # the loops may reach other code if they go on
     may_train_later: bool  # after the outermost loop
     others_follow: bool  # a stop ends only this test or cell
 
@@ -69,11 +69,8 @@ class Breadth:
                 orders.append(Order(Action.CUT, index))
                 if this.loop not in self._was_cut:  # the loops around it get their share from now
                     break
-        if (
-            orders
-            and self._is_first_cut(rounds)
-            and not (situation.may_train_later or situation.others_follow)
-        ):
+        is_last_training = not situation.may_train_later and not situation.others_follow
+        if orders and is_last_training and self._is_first_cut(rounds):
             # What follows the training may be slow, or may upload a model that has hardly been trained.
             orders.append(Order(Action.STOP_AFTER_LOOP, len(rounds) - 1))
         if not orders and situation.others_follow and self._has_had_share(rounds[-1], rounds[:-1], situation):
@@ -94,16 +91,18 @@ class Breadth:
         if this.iterations is None:
             return False
         if this.loop in self._was_cut:
-            has_stepped = (
-                situation.steps is None or situation.steps >= self._steps_at_cut + _STEPS_AFTER_A_CUT
-            )
-            return this.iterations >= (_ITERATIONS_AFTER_A_CUT if has_stepped else _MOST_ACCUMULATED)
+            return this.iterations >= self._iterations_after_a_cut(situation.steps)
         # A loop over a few networks or micro-batches is never the one that takes the time.
         least = LEAST_ITERATIONS if self._is_first_cut(inner) else _ITERATIONS_AFTER_A_CUT
         return this.iterations >= least and self._has_had_share(this, inner, situation)
 
+    def _iterations_after_a_cut(self, steps: int | None) -> int:
+        if steps is not None and steps < self._steps_at_cut + _STEPS_AFTER_A_CUT:
+            return _MOST_ACCUMULATED
+        return _ITERATIONS_AFTER_A_CUT
+
     def _has_had_share(self, this: Round, inner: Sequence[Round], situation: Situation) -> bool:
-        is_explored = situation.passes >= _MANY_PASSES and not situation.awaits_update
+        is_explored = situation.passes >= _MANY_PASSES and not situation.rewards_waiting
         share = _SMALL_SHARE if is_explored and self._is_first_cut(inner) else _LARGE_SHARE
         if not self._has_used(this.loop, share, situation.spent):
             return False

@@ -52,10 +52,14 @@ def unfreezings(tree: ast.AST) -> list[ast.expr]:
 
 
 def _unfreezes(call: ast.Call) -> bool:
-    if called_name(call) == "requires_grad_":
-        arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
-        return all(ast.unparse(argument) == "True" for argument in arguments)
-    return called_name(call) == "unfreeze"
+    """Also by a helper of the project, as in `set_requires_grad(net, True)`."""
+    name = called_name(call)
+    arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
+    if name == "requires_grad_" and not arguments:
+        return True
+    if "requires_grad" in name or "trainable" in name:
+        return any(ast.unparse(argument) == "True" for argument in arguments)
+    return name == "unfreeze"
 
 
 def in_place_lines(tree: ast.AST) -> set[int]:

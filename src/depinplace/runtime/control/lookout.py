@@ -43,9 +43,10 @@ class Lookout:
         )
         if key not in self._outlooks:
             ahead = self._ahead(self._stack())
+            awaits_update = bool(ahead.awaited_updates(only_in_present_loops=True))
             self._outlooks[key] = Outlook(
                 is_incomplete=bool(ahead.awaited_updates() or ahead.repeated_calls()),
-                awaits_update=bool(ahead.awaited_updates(only_in_present_loops=True)),
+                rewards_waiting=awaits_update or ahead.may_pass_threshold(),
                 may_train_later=ahead.may_train_later(),
                 may_change_path=ahead.may_change_path(),
             )
@@ -58,7 +59,9 @@ class Lookout:
         """As the process ends. Whatever it has passed, it has checked."""
         extent = self._extent
         at_stop = self._ahead(self._last_stop)
-        at_end = at_stop if extent.was_stopped else self._ahead([])
+        at_end = at_stop
+        if not extent.was_stopped:
+            at_end = self._ahead([])
         extent.awaited = at_end.awaited_updates()
         extent.calls_ahead = at_stop.repeated_calls() - self._trained
 

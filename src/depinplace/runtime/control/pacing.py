@@ -21,7 +21,7 @@ _AFTER_A_FAULT = Budget(seconds=10.0, passes=4000)
 
 class Outlook(NamedTuple):
     is_incomplete: bool  # a stop would leave some training unchecked
-    awaits_update: bool  # within the present loops
+    rewards_waiting: bool  # the present loops hold an update that has yet to run, or a threshold
     may_train_later: bool  # after them
     may_change_path: bool  # in a later iteration
 
@@ -38,25 +38,34 @@ class Moment(NamedTuple):
     outlook: Callable[[], Outlook]
 
 
+class _Start(NamedTuple):
+    time: float
+    passes: int
+
+
 class Pacing:
     def __init__(self, plan: Plan, extent: Extent, iterations: Iterations) -> None:
         self._plan, self._extent, self._iterations = plan, extent, iterations
         self._breadth = Breadth()
         self._budget = plan.budget
-        self._began: tuple[float, int] | None = None  # the time, and the passes before it
+        self._began: _Start | None = None  # of the present budget
         self._knows_fault = False
 
     def decide(self, moment: Moment) -> list[Order]:
         iterations, call = self._iterations, moment.call
         if iterations.is_auxiliary(call):
             return []
-        stop = [Order(Action.STOP, int(iterations.agents(call) > 1))]
+        loop = 0
+        if iterations.agents(call) > 1:  # the innermost loop is the one over the agents
+            loop = 1
+        stop = [Order(Action.STOP, loop)]
         if self._plan.steps:
             return stop if iterations.has_made(call, self._plan.steps) else []
         if self._budget is None:
             return []
         if moment.has_fault and not self._knows_fault:
-            self._knows_fault, self._budget, self._began = True, _AFTER_A_FAULT, None
+            self._knows_fault = True
+            self._budget, self._began = _AFTER_A_FAULT, None
             self._breadth.restart()
         spent = self._spent()
         if self._is_over(moment, spent) and self._has_had_enough(moment):
@@ -71,8 +80,9 @@ class Pacing:
     def _spent(self) -> float:
         assert self._budget
         if self._began is None:
-            self._began = time.monotonic(), self._extent.backwards - 1
-        seconds, passes = time.monotonic() - self._began[0], self._extent.backwards - self._began[1]
+            self._began = _Start(time.monotonic(), self._extent.backwards - 1)
+        seconds = time.monotonic() - self._began.time
+        passes = self._extent.backwards - self._began.passes
         return min(max(seconds / self._budget.seconds, passes / self._budget.passes), 1.0)
 
     def _has_had_enough(self, moment: Moment) -> bool:
@@ -86,7 +96,8 @@ class Pacing:
         if not self._knows_fault:
             return spent >= 1
         assert self._began
-        if self._extent.backwards - self._began[1] < LEAST_ITERATIONS:  # a late fault gets to recur as well
+        passes_since_fault = self._extent.backwards - self._began.passes
+        if passes_since_fault < LEAST_ITERATIONS:  # a late fault gets to recur as well
             return False
         return spent >= 1 or not moment.outlook().is_incomplete
 
@@ -98,7 +109,7 @@ class Pacing:
             spent,
             self._iterations.passes[moment.call],
             self._extent.steps if self._iterations.has_optimizer else None,
-            outlook.awaits_update,
+            outlook.rewards_waiting,
             outlook.may_train_later,
             moment.others_follow,
         )
