@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -57,17 +57,42 @@ class Stream(nullcontext[Any]):
 
 def redirected(placement: Placement) -> ExitStack:
     stack = ExitStack()
-    for module in (torch.cuda, torch.mps, getattr(torch, "accelerator", None)):
+    for modules in _modules_by_device():
         # No object may stand for two of torch's: Dynamo has a rule for each, by identity, and refuses a clash.
         answers = _constant_answers() | _current_device(placement)
-        for name, answer in answers.items():
-            if hasattr(module, name):
-                stack.enter_context(replaced(module, name, answer))
+        for module in modules:
+            for name in answers.keys() & vars(module).keys():
+                stack.enter_context(replaced(module, name, answers[name]))
+    stack.enter_context(replaced(torch.cuda, "default_generators", (torch.default_generator,)))
+    stack.enter_context(replaced(torch.nn.parallel, "data_parallel", _on_one_device))
     for name in ("range_push", "range_pop", "mark"):
         stack.enter_context(replaced(torch.cuda.nvtx, name, _answering(0)))
     stack.enter_context(replaced(torch.cuda.nvtx, "range", _empty_context("range")))
     stack.enter_context(replaced(torch, "Generator", _generator_class(placement)))
     return stack
+
+
+def _modules_by_device() -> list[tuple[ModuleType, ...]]:
+    """`torch.cuda` takes most of its names from its submodules, and programs use both."""
+    cuda = torch.cuda
+    groups: list[tuple[ModuleType, ...]] = [(cuda, cuda.memory, cuda.streams, cuda.random), (torch.mps,)]
+    if hasattr(torch, "accelerator"):  # since torch 2.6
+        groups.append((torch.accelerator,))
+    return groups
+
+
+def _on_one_device(
+    module: torch.nn.Module,
+    inputs: Any,
+    device_ids: Any = None,
+    output_device: Any = None,
+    dim: int = 0,
+    module_kwargs: dict[str, Any] | None = None,
+) -> Any:
+    """For `data_parallel`. The class `DataParallel` does this by itself where there is no GPU."""
+    if not isinstance(inputs, tuple):
+        inputs = (inputs,)
+    return module(*inputs, **(module_kwargs or {}))
 
 
 def _constant_answers() -> dict[str, Any]:
