@@ -70,7 +70,8 @@ class Calibration:
                 run = self._repeat(Purpose.MEASURE_NOISE)
             learned.second_run = run
             self._add_noise(run, only_unstable=False)
-            self._note_noise()
+            if not any(outcome.values.mismatch for outcome in run.outcomes):
+                self._note_noise()
         return learned.second_run
 
     def _repeat(self, purpose: Purpose) -> Run:

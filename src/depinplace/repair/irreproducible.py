@@ -13,7 +13,7 @@ _UNRECORDED = re.compile(
     r"""
       (?<!random)(?<!torch)\.seed\(\s*\)  # of a torch.Generator. Those of the modules are replayed.
     | \.(now|utcnow|today|getpid|uuid1|process_time)\(\s*\)
-    | \b(os\.getrandom|as_completed|imap_unordered|torch\.empty)\(
+    | \b(os\.getrandom|as_completed|imap_unordered|mk[sd]?temp|torch\.empty)\(
     | /dev/u?random
     """,
     re.VERBOSE,

@@ -102,10 +102,9 @@ class Draws:
 
     def _replayed_seed(self, seed: Any) -> Any:
         """Threads and pool workers take their tasks by timing, and a task's seed has to stay with it."""
-        is_main = (
-            threading.current_thread() is threading.main_thread() and not multiprocessing.parent_process()
-        )
-        if type(seed) not in (int, float) or not is_main or not self._is_for_user():
+        if threading.current_thread() is not threading.main_thread() or multiprocessing.parent_process():
+            return seed
+        if type(seed) not in (int, float, str, bytes) or not self._is_for_user():
             return seed
         replayed = self._as_in_reference("seed", seed)
         return seed if replayed is None else replayed
