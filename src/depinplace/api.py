@@ -12,6 +12,7 @@ from typing_extensions import Unpack
 
 from depinplace import pipeline
 from depinplace.diagnosis import explanation
+from depinplace.diagnosis.extent import source_order
 from depinplace.findings import TargetResult
 from depinplace.protocol.run import Outcome
 from depinplace.report.public import Report
@@ -55,7 +56,14 @@ def fix(
 ) -> Report:
     """`depinplace fix`. With `unsafe_fixes` None, the settings decide."""
     request = _request(target, options)
-    job = pipeline.Job(request, True, dry_run, unsafe_fixes, verbose, use=_strings("use", use))
+    job = pipeline.Job(
+        request,
+        repair=True,
+        dry_run=dry_run,
+        unsafe_fixes=unsafe_fixes,
+        verbose=verbose,
+        use=_strings("use", use),
+    )
     return pipeline.perform(job)
 
 
@@ -90,19 +98,31 @@ def trace() -> Iterator[Report]:
     try:
         with live.traced(outcome):
             yield report
-        error = "" if outcome.extent.backwards or outcome.trace.faults else "It reached no backward pass."
+        error = ""
+        if not outcome.extent.backwards and not outcome.trace.faults:
+            error = "It reached no backward pass."
     finally:
-        explainer = explanation.Explainer(lambda unit: "".join(linecache.getlines(unit.path)))
-        groups = explanation.by_line(outcome.trace.faults)
-        findings = tuple(
-            explainer.finding(group) for group in groups if not explainer.is_suppressed(group[0])
-        )
-        status = "unchecked" if error else "faulty" if groups else "clean"
-        target = TargetResult(
-            "the traced block",
-            status,
-            error,
-            device=outcome.process.device,
-            backwards=outcome.extent.backwards,
-        )
-        vars(report).update(vars(Report(findings, (target,), suppressed=len(groups) - len(findings), runs=1)))
+        # The caller already holds the frozen report, so it is filled in where it is.
+        vars(report).update(vars(_live_report(outcome, error)))
+
+
+def _live_report(outcome: Outcome, error: str) -> Report:
+    explainer = explanation.Explainer(lambda unit: "".join(linecache.getlines(unit.path)))
+    groups = explanation.by_line(outcome.trace.faults)
+    findings = tuple(explainer.finding(group) for group in groups if not explainer.is_suppressed(group[0]))
+    status = "clean"
+    if error:
+        status = "unchecked"
+    elif groups:
+        status = "faulty"
+    target = TargetResult(
+        "the traced block", status, error, device=outcome.process.device, backwards=outcome.extent.backwards
+    )
+    sites = sorted(outcome.trace.suspects, key=lambda site: source_order((site.unit, site.line)))
+    return Report(
+        findings,
+        (target,),
+        suppressed=len(groups) - len(findings),
+        runs=1,
+        suspects=tuple(filter(None, map(explainer.place, sites))),
+    )

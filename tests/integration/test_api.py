@@ -75,6 +75,15 @@ def test_a_block_without_backward_is_not_clean():
     assert report.exit_code == 2
 
 
+def test_trace_lists_a_suspect():
+    w = torch.zeros(2, requires_grad=True)
+    with depinplace.trace() as report:
+        unused = w.exp()
+        unused += 1
+        w.sum().backward()
+    assert (report.findings, [place.source.strip() for place in report.suspects]) == ((), ["unused += 1"])
+
+
 def test_trace_in_ipython(tmp_path):
     command = [sys.executable, FIXTURES / "api/in_ipython.py", tmp_path]
     shown = subprocess.run(command, capture_output=True, text=True, check=True).stdout
