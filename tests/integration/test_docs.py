@@ -1,6 +1,7 @@
 """The examples in the manual are run."""
 
 import ast
+import dataclasses
 import re
 import runpy
 import shlex
@@ -8,7 +9,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+import typer
 
+from depinplace import cli, findings
 from depinplace.report.kinds import KINDS
 from depinplace_codemods.facts.faults import Kind
 from depinplace_codemods.rules import RULES, name_of
@@ -86,6 +89,23 @@ def test_the_picture_shows_todays_output():
 
     drawn = runpy.run_path(str(ROOT / "docs/terminal.py"))["picture"]()
     assert words(drawn) == words((ROOT / "docs/terminal.svg").read_text(encoding="utf-8"))
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*\]\(docs/(.*)\) \|", (ROOT / "README.md").read_text(), flags=re.MULTILINE)
+    assert sorted(listed) == sorted(page.name for page in (ROOT / "docs").glob("*.md"))
+
+
+def test_usage_names_every_option_and_every_field_of_the_report():
+    usage = (ROOT / "docs/usage.md").read_text()
+    for option in typer.main.get_command(cli.app).commands["fix"].params:
+        if option.param_type_name == "option":
+            assert any(flag in usage for flag in (*option.opts, *option.secondary_opts)), option.name
+    for record in vars(findings).values():
+        if dataclasses.is_dataclass(record):
+            assert [
+                field.name for field in dataclasses.fields(record) if f"`{field.name}`" not in usage
+            ] == []
 
 
 def test_links_lead_somewhere():

@@ -1,3 +1,5 @@
+"""`[tool.depinplace]`, and several targets in one call."""
+
 import pytest
 
 ENTRY = '[[tool.depinplace.targets]]\npath = "model.py"\nentry = "Block"\n'
@@ -11,9 +13,9 @@ def test_a_shared_file_gets_one_repair_that_holds_for_every_target(project):
     project.write("ops.py", "def bump(t):\n    t += t.sin()\n    return t")
     start = "import ops\nh = torch.ones(2, requires_grad=True) * 2\n"
     project.write("a.py", f"{start}ops.bump(h).sum().backward()")
+    assert "t = t + t.sin()" in project.fix("a.py", dry_run=True).diff
     project.write("b.py", f"{start}(ops.bump(h) * h).sum().backward()")
     configure(project, "".join(f'[[tool.depinplace.targets]]\npath = "{name}.py"\n' for name in "ab"))
-    assert "t = t + t.sin()" in project.fix("a.py", dry_run=True).diff
     report = project.fix()
     assert (report.exit_code, [finding.targets for finding in report.findings]) == (0, [("a.py", "b.py")])
     assert "t += t.clone().sin()" in project.read("ops.py")
