@@ -125,7 +125,13 @@ def fix(
 ) -> None:
     """Diagnose, repair, verify, write, and show the diff."""
     job = pipeline.Job(
-        _request(context), True, dry_run, unsafe_fixes, verbose, use=tuple(use or ()), interactive=interactive
+        _request(context),
+        repair=True,
+        dry_run=dry_run,
+        unsafe_fixes=unsafe_fixes,
+        verbose=verbose,
+        use=tuple(use or ()),
+        interactive=interactive,
     )
     _finish(job, output_format)
 
@@ -172,6 +178,7 @@ def _options(
 
 
 def _request(context: typer.Context) -> Request:
+    """The options that both commands share are read by their names, which are those of `Request`."""
     given, command = context.params, context.obj
     options = {name: given[name] for name in vars(Request()) if name in given}
     for repeated in ("inputs", "also"):

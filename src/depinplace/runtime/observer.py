@@ -26,15 +26,19 @@ from depinplace.runtime.reference.recorder import Recorder
 from depinplace.runtime.tracing.assembly import Tracing
 
 IN_PLACE_ERROR = "has been modified by an inplace operation"
+_TEST_RUNNERS = re.compile(r"py\.?test|unittest")
 
 
 class Observer:
     def __init__(self, process: Participant) -> None:
         self._process, self._plan, self._outcome = process, process.plan, process.outcome
         plan = process.plan
-        self.tracing = Tracing(process.sites, process.outcome, True, process.publish) if plan.trace else None
-        records = plan.record or bool(plan.replay and plan.replay.comparison)
-        self.recorder = Recorder(plan, process.sites, self._open_ledger) if records else None
+        self.tracing: Tracing | None = None
+        if plan.trace:
+            self.tracing = Tracing(process.sites, process.outcome, True, process.publish)
+        self.recorder: Recorder | None = None
+        if plan.record or (plan.replay and plan.replay.comparison):
+            self.recorder = Recorder(plan, process.sites, self._open_ledger)
         self.stop: Callable[[], None] = self._stop_process
         self._stopper = Stopper(process, lambda: self.stop())
         if self.tracing:
@@ -91,7 +95,8 @@ class Observer:
 
     def _on_mismatch(self) -> None:
         if self._outcome.extent.backwards and not self._outcome.process.finished:
-            self.recorder, self._outcome.values.left_early = None, True
+            self.recorder = None
+            self._outcome.values.left_early = True
             self._process.leave(1)
 
     def _publish_from_worker(self) -> None:
@@ -112,9 +117,8 @@ class Observer:
             self.recorder.forked()
 
     def fill_in(self) -> None:
-        self._outcome.process.ran_tests = bool(
-            re.search(r"py\.?test|unittest", sys.argv[0] if sys.argv else "")
-        )
+        program = next(iter(sys.argv), "")
+        self._outcome.process.ran_tests = bool(_TEST_RUNNERS.search(program))
         if self.tracing:
             self.tracing.fill_in()
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 import multiprocessing
 import os
 import sys
@@ -36,19 +35,28 @@ class Participant:
 
     def label(self) -> str:
         """Claims a name that the matching process of another run will claim too."""
+        process = self.outcome.process
         with self._lock:
-            if not self.outcome.process.label:
-                child = multiprocessing.current_process()._identity
-                self.outcome.process.is_child = bool(child)
-                who = f"{'' if child else self._command}|{os.environ.get('RANK')}|{child}"
-                who += os.environ.get("PYTEST_XDIST_WORKER", "")
-                stem = hashlib.sha256(os.fsencode(who.replace(self.plan.folder, ""))).hexdigest()[:12]
-                for number in itertools.count():
-                    with suppress(FileExistsError):
-                        Path(self.plan.folder, f"{stem}-{number}.claim").touch(exist_ok=False)
-                        self.outcome.process.label = f"{stem}-{number}"
-                        break
-            return self.outcome.process.label
+            if not process.label:
+                process.is_child = bool(multiprocessing.current_process()._identity)
+                process.label = self._claim(self._role())
+            return process.label
+
+    def _role(self) -> str:
+        """A digest of what tells this process from the others of its run."""
+        child = multiprocessing.current_process()._identity
+        command = "" if child else self._command.replace(self.plan.folder, "")
+        marks = command, child, os.environ.get("RANK"), os.environ.get("PYTEST_XDIST_WORKER")
+        return hashlib.sha256(ascii(marks).encode()).hexdigest()[:12]
+
+    def _claim(self, role: str) -> str:
+        """Processes with the same role are numbered in the order in which they come."""
+        number = 0
+        while True:
+            with suppress(FileExistsError):
+                Path(self.plan.folder, f"{role}-{number}.claim").touch(exist_ok=False)
+                return f"{role}-{number}"
+            number += 1
 
     def publish(self) -> None:
         """Also called while the program runs, so that a process that is killed has told what it found."""

@@ -51,9 +51,9 @@ class Batches:
             self._to_end.discard(iterator)
             self._idle_batches = 0
         idle_seconds = time.monotonic() - self._idle_since
-        if iterator in self._to_end or self._ends_idle_epoch(
-            self._requests, self._idle_batches, idle_seconds
-        ):
+        if iterator in self._to_end:
+            raise StopIteration
+        if self._ends_idle_epoch(self._requests, self._idle_batches, idle_seconds):
             raise StopIteration
         self._idle_batches += 1
         return original(iterator)

@@ -1,13 +1,11 @@
-"""Cuts and stops a program's training loops, always between two iterations.
+"""Counts a program's backward passes, and after each one says whether to cut a loop or to stop.
 
-A run that looks for faults decides as it goes, and writes down after which backward pass it did what. Later runs
-follow that list. All run on to the end of the iteration, so a repair that reorders steps within it has done the
-same work.
+A run that looks for faults decides as it goes, and writes down after which backward pass it gave what order. Later
+runs follow that list.
 """
 
 from __future__ import annotations
 
-import inspect
 import os
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -24,18 +22,16 @@ from depinplace.runtime.autograd import events
 from depinplace.runtime.autograd.events import Pass
 from depinplace.runtime.control import ranks
 from depinplace.runtime.control.batches import Batches
+from depinplace.runtime.control.brake import Brake
 from depinplace.runtime.control.iterations import Iterations
 from depinplace.runtime.control.lookout import Lookout
 from depinplace.runtime.control.loops import LiveLoop, LoopFinder
 from depinplace.runtime.control.pacing import Moment, Pacing
 from depinplace.runtime.overlay.origins import original_lines
 from depinplace.runtime.participant import Participant
-from depinplace.runtime.python import line_events
-from depinplace.runtime.python.syntax import enclosing_statements
 
 _PUBLISH_SECONDS = 1.0  # for the progress line, and for Ctrl-C
 _IDLE_BATCHES, _IDLE_SECONDS = 3, 1.0  # what a validation loop gets once training is being cut
-_PASSES_TO_END_ITERATION = 16
 _OVERRUN = 4000  # passes after which a replay is stopped, if an edit has removed the call to stop at
 
 
@@ -55,8 +51,7 @@ class Stopper:
         self._loop_names: dict[BackwardCall, list[Hashable]] = {}
         self._reference: Extent | None = None
         self._agreement: ranks.Agreement | None = None
-        self._stop_at_latest: tuple[BackwardCall, int] | None = None  # a pass, once a stop is ordered
-        self._has_cut = False
+        self._brake = Brake(self._process, self._iterations, self._batches, self._stop)
         self._published = time.monotonic()
 
     def counting(self) -> ExitStack:
@@ -99,8 +94,8 @@ class Stopper:
         self._batches.note_training()
         if isinstance(self._plan.program, Entry | Guess):  # these end by themselves
             return
-        if self._stop_at_latest:
-            self._end_if_overdue(call)
+        if self._brake.is_stopping:
+            self._brake.stop_if_overdue(call)
             return
         if self._plan.replay:
             orders = self._follow(call)
@@ -109,7 +104,7 @@ class Stopper:
             self._publish_now_and_then()
         if orders:
             self._extent.stops[call, self._iterations.passes[call]] = orders
-            self._carry_out(orders, call, this.frame)
+            self._brake.apply(orders, call, self._loops.around(this.frame))
 
     def _publish_now_and_then(self) -> None:
         if time.monotonic() - self._published > _PUBLISH_SECONDS:
@@ -121,7 +116,9 @@ class Stopper:
         if self._reference is None:
             assert self._plan.replay
             path = Path(self._plan.replay.folder, f"{self._process.label()}.stops")
-            self._reference = run_folder.load(path) if path.exists() else Extent()
+            self._reference = Extent()
+            if path.exists():
+                self._reference = run_folder.load(path)
         return self._reference
 
     def _follow(self, call: BackwardCall) -> list[Order]:
@@ -172,63 +169,12 @@ class Stopper:
         counts: list[int | None] = [None] * len(loops)
         if self._plan.cuts_loops and not call.test:
             for index in range(len(loops)):
-                if cuttable := self._cuttable(loops, index):
+                if cuttable := self._brake.cuttable(loops, index):
                     counts[index] = cuttable.iterations
         return counts
 
-    def _cuttable(self, loops: Sequence[LiveLoop], index: int) -> LiveLoop | Batches | None:
-        """The innermost loop that has no counter is taken to be the one over the DataLoader."""
-        if loops[index].iterations is not None:
-            return loops[index]
-        if all(inner.iterations is not None for inner in loops[:index]):
-            return self._batches
-        return None
-
-    def _carry_out(self, orders: Sequence[Order], call: BackwardCall, frame: FrameType) -> None:
-        loops = self._loops.around(frame)
-        if not loops:
-            self._end()
-            return
-        for action, wanted in orders:
-            index = min(wanted, len(loops) - 1)
-            if action is Action.STOP:
-                grace = _PASSES_TO_END_ITERATION * self._iterations.agents(call)
-                self._stop_at_latest = call, self._iterations.passes[call] + grace
-                line_events.on_leaving(loops[index].frame, loops[index].body_lines, self._end)
-            elif action is Action.STOP_AFTER_LOOP:
-                self._stop_after(loops[index])
-            elif cuttable := self._cuttable(loops, index):
-                self._has_cut = True
-                cuttable.end_after_this_iteration()
-
-    def _stop_after(self, loop: LiveLoop) -> None:
-        """A library's loop ends with the user's statement that has called it, such as `trainer.fit(...)`."""
-        if loop.frame.f_code.co_flags & inspect.CO_GENERATOR:  # each `yield` leaves the frame
-            return
-        if self._process.sites.units[loop.frame.f_code.co_filename]:
-            line_events.on_leaving(loop.frame, loop.lines, self._end)
-            return
-        callers = self._process.sites.frames(loop.frame)
-        if callers and (statements := enclosing_statements(callers[0])):
-            lines = range(statements[0].lineno, (statements[0].end_lineno or 0) + 1)
-            line_events.on_leaving(callers[0], lines, self._end)
-
-    def _end(self, by_exception: bool = False) -> None:
-        """An exception is left to run its course."""
-        self._stop_at_latest = None
-        if by_exception:
-            self._extent.failed_in_cut_loop = self._has_cut
-        else:
-            self._extent.was_stopped = True
-            self._stop()
-
-    def _end_if_overdue(self, call: BackwardCall) -> None:
-        """The iteration may hold a loop that is no statement, such as a comprehension."""
-        if self._stop_at_latest == (call, self._iterations.passes[call]):
-            self._end()
-
     def _ends_idle_epoch(self, request: int, batches: int, seconds: float) -> bool:
-        if not self._has_cut:
+        if not self._brake.has_cut:
             return False
         if self._plan.replay:
             return request in self._followed().loader_cuts

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import errno
 import io
 import os
 import pathlib
@@ -54,8 +55,9 @@ class Files:
             redirect(os, name, to_create, position, follow=False)
         for name in ("remove", "unlink", "rmdir"):
             patch(os, name, self._remove)
-        for name in ("rename", "replace", "link"):
+        for name in ("rename", "replace"):
             patch(os, name, self._move)
+        patch(os, "link", self._link)
         patch(os, "listdir", self._listdir)
         patch(os, "scandir", self._scandir)
         patch(os, "getcwd", self._getcwd)
@@ -66,7 +68,9 @@ class Files:
         self._rebind_pathlib()
 
     def _getcwd(self, original: Callable[[], str]) -> str:
-        return original() if self._redirects.is_suspended else self._shadow.visible(original())
+        if self._redirects.is_suspended:
+            return original()
+        return self._shadow.visible(original())
 
     def _realpath(self, original: Any, filename: Any, **options: Any) -> Any:
         if self._redirects.is_suspended or not self._redirects.is_unchanged(filename):
@@ -110,9 +114,9 @@ class Files:
 
         class Kind(type(raw)):  # type: ignore[misc]
             def __instancecheck__(cls, instance: Any) -> bool:
-                return (
-                    isinstance(instance, raw) if cls is FileIO else bool(super().__instancecheck__(instance))
-                )
+                if cls is FileIO:  # `open` still makes its files of the real class
+                    return isinstance(instance, raw)
+                return bool(super().__instancecheck__(instance))
 
         class FileIO(raw, metaclass=Kind):  # type: ignore[valid-type,misc]
             def __init__(inner, file: Any, *args: Any, **kwargs: Any) -> None:
@@ -131,41 +135,57 @@ class Files:
             self._shadow.remove(resolved, folder=original.__name__ == "rmdir")
 
     def _move(self, original: Any, src: Any, dst: Any, **kwargs: Any) -> None:
-        source, target = (
-            self._redirects.resolve(src, kwargs, follow=False),
-            self._redirects.resolve(dst, kwargs, follow=False),
-        )
+        source = self._redirects.resolve(src, kwargs, follow=False)
+        target = self._redirects.resolve(dst, kwargs, follow=False)
+        if source is None and target is None:
+            original(src, dst, **kwargs)
+            return
         shadow = self._shadow
+        with self._redirects.suspended():
+            if source and not os.path.lexists(shadow.to_read(source)):
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(src))
+            if target:
+                dst = shadow.to_write(target, keep_content=False)
+            if source:
+                src = shadow.take(source)
+            original(src, dst)
+
+    def _link(self, original: Any, src: Any, dst: Any, **kwargs: Any) -> None:
+        source = self._redirects.resolve(src, kwargs, follow=False)
+        target = self._redirects.resolve(dst, kwargs, follow=False)
         if source is None and target is None:
             original(src, dst, **kwargs)
             return
         with self._redirects.suspended():
-            if original.__name__ == "link":
-                original(
-                    shadow.to_write(source) if source else src, shadow.to_create(target) if target else dst
-                )
-            elif source and not os.path.lexists(shadow.to_read(source)):
-                original(shadow.to_read(source), shadow.to_read(source))  # raises as the real call would
-            else:
-                destination = shadow.to_write(target, keep_content=False) if target else dst
-                original(shadow.take(source) if source else src, destination)
+            if source:
+                src = self._shadow.to_write(source)
+            if target:
+                dst = self._shadow.to_create(target)
+            original(src, dst)
 
-    def _merged(self, path: Any) -> tuple[str, list[str]] | None:
+    def _changed_names(self, path: Any) -> list[str] | None:
+        """The names in a folder. None if the real folder has the same."""
         folder = self._redirects.resolve(path, {})
         if folder is None:
             return None
         with self._redirects.suspended():
-            differs = self._shadow.holds_working_directory() or self._shadow.is_touched(folder)
-            return (folder, self._shadow.names_in(folder)) if differs else None
+            if self._shadow.holds_working_directory() or self._shadow.is_touched(folder):
+                return self._shadow.names_in(folder)
+        return None
 
-    def _listdir(self, original: Any, path: Any = ".") -> Any:
-        merged = self._merged("." if path is None else path)
-        if merged is None:
+    def _listdir(self, original: Any, path: Any = None) -> Any:
+        if path is None:
+            path = "."
+        names = self._changed_names(path)
+        if names is None:
             return original(path)
-        return [os.fsencode(name) for name in merged[1]] if isinstance(path, bytes) else merged[1]
+        if isinstance(path, bytes):
+            return list(map(os.fsencode, names))
+        return names
 
-    def _scandir(self, original: Any, path: Any = ".") -> Any:
-        path = "." if path is None else path
-        if self._merged(path) is None:
+    def _scandir(self, original: Any, path: Any = None) -> Any:
+        if path is None:
+            path = "."
+        if self._changed_names(path) is None:
             return original(path)
         return Listing([ShadowEntry(os.fspath(path), name) for name in os.listdir(path)])

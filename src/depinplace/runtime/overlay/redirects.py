@@ -94,7 +94,7 @@ class Redirects:
             with self.suspended():
                 location = locate(self.shadow, path, args, kwargs)
                 if location == path and not self.shadow.holds_working_directory() and os.path.lexists(given):
-                    location = given
+                    location = given  # so that the file keeps the name that the program gave it
             if len(args) > position:
                 args = (*args[:position], location, *args[position + 1 :])
             else:
@@ -102,7 +102,8 @@ class Redirects:
             try:
                 return original(*args, **kwargs)
             except OSError as error:
-                error.filename = os.fspath(given) if error.filename == location else error.filename
+                if error.filename == location:
+                    error.filename = os.fspath(given)
                 raise
 
         self.patch(owner, name, around)
