@@ -94,7 +94,7 @@ class Comparer(Ledger):
         if difference is None:
             return
         dtype = taken.flat.dtype
-        if key.kind in keys.GRADIENTS and self.autocast:
+        if key.kind in (*keys.GRADIENTS, keys.RETURNED) and self.autocast:
             dtype = self.autocast  # a float32 gradient has been summed in the lower precision
         if self._accepts(key, difference, dtype, taken.layer_scale):
             self._rounds_differently = True

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 # Named by the lines of the user's stack.
 ROOT = "root"  # a tensor that backward starts from
 READ = "value"  # one that leaves torch
+RETURNED = "returned gradient"  # by `autograd.grad`, which torch.func calls too
 
 # Named by a parameter, a buffer or another leaf.
 GRADIENT = "gradient"  # as an optimizer's step receives it

@@ -80,9 +80,13 @@ class Ledger(ABC):
             description, flat = values.flatten(value)
             if kind in keys.GRADIENTS:
                 self._note_gradient(name, flat)
-            elif kind in (keys.FINAL, keys.VARIABLE) and not self.outcome.extent.backwards:
+            elif kind == keys.RETURNED or self._is_only_result(kind):
                 self.outcome.values.informative += values.scale_of(flat) > 0
             self._add_tensor(key, Taken(value, description, flat, layer_scale))
+
+    def _is_only_result(self, kind: str) -> bool:
+        """A program with no backward pass has no gradient to show, only its final values."""
+        return kind in (keys.FINAL, keys.VARIABLE) and not self.outcome.extent.backwards
 
     def _note_gradient(self, name: str, flat: torch.Tensor) -> None:
         if values.scale_of(flat) > 0:

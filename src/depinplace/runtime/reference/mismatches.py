@@ -40,6 +40,8 @@ def _subject(key: Key, spell: Spell) -> str:
         return f"the tensor that backward starts from{_place(key)}"
     if key.kind == keys.READ:
         return f"a value read{_place(key)}"
+    if key.kind == keys.RETURNED:
+        return f"a gradient computed{_place(key)}"
     if key.kind == keys.VARIABLE:
         return f"the final value of {key.name}"
     if key.kind in (keys.OUTPUT, keys.OTHER_MODE):

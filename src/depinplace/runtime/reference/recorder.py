@@ -20,7 +20,7 @@ from depinplace.runtime.autograd.tensors import grad_of, tensors_in
 from depinplace.runtime.overlay.origins import original_lines
 from depinplace.runtime.python.patches import wrapped
 from depinplace.runtime.python.sites import Sites
-from depinplace.runtime.reference import ending, keys, other_modes
+from depinplace.runtime.reference import ending, keys, other_modes, values
 from depinplace.runtime.reference.draws import Draws
 from depinplace.runtime.reference.identities import Identities
 from depinplace.runtime.reference.keys import Variable
@@ -120,8 +120,12 @@ class Recorder:
 
     @contextmanager
     def _backward(self, this: Pass) -> Iterator[None]:
-        if self._has_ended or any(map(transforms.is_transformed, this.roots)):
+        if self._has_ended:
             yield
+            return
+        if any(map(transforms.is_transformed, this.roots)):
+            yield
+            self._add_returned(this)
             return
         self._variables.note_stack()
         for root in this.roots:
@@ -134,6 +138,14 @@ class Recorder:
             self._unowned.settle(reached_next=set(map(id, unowned)))
         yield
         self._unowned.after_pass(unowned, self.identities.names(unowned))
+        self._add_returned(this)
+
+    def _add_returned(self, this: Pass) -> None:
+        """These gradients reach no `.grad`, and may be all that a program computes."""
+        gradients = [transforms.plain_gradient(result) for result in this.results if result is not None]
+        scale = max(map(values.magnitude, gradients), default=0.0)
+        for gradient in gradients:
+            self.ledger.add(keys.RETURNED, self._lines(), gradient, scale)
 
     def add_gradients(self, kind: str, leaves: Sequence[torch.Tensor]) -> list[str]:
         names = self.identities.names(leaves)

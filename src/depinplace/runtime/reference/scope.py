@@ -42,7 +42,7 @@ class Scope:
 
     def _is_covered_in_full(self, key: Key) -> bool:
         replay = self._replay
-        if key.kind == keys.ROOT:
+        if key.kind in (keys.ROOT, keys.RETURNED):
             return replay.split_roots.isdisjoint(key.name[:1])
         if key.kind == keys.VARIABLE:
             return replay.refutes and key.name.name not in replay.rebound
@@ -55,8 +55,8 @@ class Scope:
         return True
 
     def may_be_extra(self, key: Key) -> bool:
-        """A repair may bring variables of its own."""
-        return key.kind == keys.VARIABLE or self._is_last_update(key, beyond=1)
+        """A repair may bring variables and calls of `autograd.grad` of its own."""
+        return key.kind in (keys.VARIABLE, keys.RETURNED) or self._is_last_update(key, beyond=1)
 
     def may_be_missing(self, key: Key) -> bool:
         return key.kind in (keys.VARIABLE, keys.STEPPED) or self._is_last_update(key, beyond=0)
