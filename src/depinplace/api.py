@@ -10,13 +10,10 @@ from typing import Any, Literal, TypedDict
 
 from typing_extensions import Unpack
 
-from depinplace import pipeline
 from depinplace.diagnosis import explanation
-from depinplace.diagnosis.extent import source_order
 from depinplace.findings import TargetResult
 from depinplace.protocol.run import Outcome
 from depinplace.report.public import Report
-from depinplace.targets.target import Request
 
 
 class _Options(TypedDict, total=False):
@@ -42,7 +39,7 @@ def check(
     target: str | os.PathLike[str] | None = None, *, verbose: bool = False, **options: Unpack[_Options]
 ) -> Report:
     """`depinplace check`. What could not be checked is told in the report, whose `exit_code` is then 2."""
-    return pipeline.perform(pipeline.Job(_request(target, options), repair=False, verbose=verbose))
+    return _perform(target, options, repair=False, verbose=verbose)
 
 
 def fix(
@@ -55,19 +52,21 @@ def fix(
     **options: Unpack[_Options],
 ) -> Report:
     """`depinplace fix`. With `unsafe_fixes` None, the settings decide."""
-    request = _request(target, options)
-    job = pipeline.Job(
-        request,
-        repair=True,
-        dry_run=dry_run,
-        unsafe_fixes=unsafe_fixes,
-        verbose=verbose,
-        use=_strings("use", use),
+    rules = _strings("use", use)
+    return _perform(
+        target, options, repair=True, dry_run=dry_run, unsafe_fixes=unsafe_fixes, use=rules, verbose=verbose
     )
-    return pipeline.perform(job)
 
 
-def _request(target: str | os.PathLike[str] | None, options: _Options) -> Request:
+def _perform(target: str | os.PathLike[str] | None, options: _Options, **job: Any) -> Report:
+    # Imported here, as they would double the time that `trace` takes to start.
+    from depinplace import pipeline
+    from depinplace.targets.target import Request
+
+    return pipeline.perform(pipeline.Job(Request(**_request_fields(target, options)), **job))
+
+
+def _request_fields(target: str | os.PathLike[str] | None, options: _Options) -> dict[str, Any]:
     given: dict[str, Any] = dict(options)
     for name in ("command", "inputs", "also"):
         if given.get(name) is not None:
@@ -76,7 +75,7 @@ def _request(target: str | os.PathLike[str] | None, options: _Options) -> Reques
         given["python"] = os.fspath(given["python"])
     if target is not None:
         given["path"] = os.fspath(target)
-    return Request(**given)
+    return given
 
 
 def _strings(name: str, values: Sequence[str]) -> tuple[str, ...]:
@@ -118,7 +117,7 @@ def _live_report(outcome: Outcome, error: str) -> Report:
     target = TargetResult(
         "the traced block", status, error, device=outcome.process.device, backwards=outcome.extent.backwards
     )
-    sites = sorted(outcome.trace.suspects, key=lambda site: source_order((site.unit, site.line)))
+    sites = sorted(outcome.trace.suspects, key=lambda site: (site.unit.path, site.line))
     return Report(
         findings,
         (target,),
