@@ -79,7 +79,11 @@ class State:
 
 
 def overlap(first: Value, second: Value) -> bool:
-    return any(one.overlaps(other) for one in first for other in second)
+    for one in first:
+        for other in second:
+            if one.origin is other.origin and one.overlaps(other):
+                return True
+    return False
 
 
 def outside(node: cst.CSTNode) -> Value:

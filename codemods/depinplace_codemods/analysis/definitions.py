@@ -109,12 +109,18 @@ def assignments(source: Source, name: cst.Name) -> set[metadata.BaseAssignment]:
 
 def _of_name(project: Project, name: cst.Name) -> list[Value]:
     source = project.source_of(name)
-    found = assignments(source, name)
-    values = [value for assignment in found for value in _assigned(project, assignment, name.value)]
+    return _of_variable(project, (source, source.scopes.get(name), name.value))
+
+
+@remembered
+def _of_variable(project: Project, variable: tuple[Source, metadata.Scope | None, str]) -> list[Value]:
+    source, scope, name = variable
+    found = set() if scope is None else scope[name]
+    values = [value for assignment in found for value in _assigned(project, assignment, name)]
     if all(isinstance(assignment.scope, metadata.GlobalScope) for assignment in found):
-        for cell in project.other_cells(source.unit, name.value):
-            values += _own_globals(project, cell, name.value)
-    return values or _star_imported(project, source, name.value, set()) or [UNKNOWN]
+        for cell in project.other_cells(source.unit, name):
+            values += _own_globals(project, cell, name)
+    return values or _star_imported(project, source, name, set()) or [UNKNOWN]
 
 
 def _assigned(project: Project, assignment: metadata.BaseAssignment, name: str) -> list[Value]:
@@ -407,6 +413,7 @@ def is_wrapper(function: Value) -> bool:
     return isinstance(function, Installed) and syntax.last_name(function.name) in operations.WRAPPERS
 
 
+@remembered
 def results(source: Source, function: Function) -> list[cst.BaseExpression]:
     if isinstance(function, cst.Lambda):
         return [function.body]

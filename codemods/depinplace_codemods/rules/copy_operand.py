@@ -19,7 +19,7 @@ from depinplace_codemods.source.spelling import Source
 from depinplace_codemods.source.tree import Statement
 
 _OPERATIONS = (cst.Call, cst.BinaryOperation, cst.Subscript, cst.AugAssign)
-_HOLDS = "the write stays as it is, and the operation neither writes, keeps nor returns what is copied"
+_HOLDS = "every write stays as it is, and the operation neither writes, keeps nor returns what is copied"
 
 
 def copy_operand(fault: Fault, project: Project) -> Iterator[Edit]:

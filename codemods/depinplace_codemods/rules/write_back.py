@@ -11,6 +11,7 @@ import libcst as cst
 
 from depinplace_codemods.analysis import definitions as defined
 from depinplace_codemods.analysis import hooks
+from depinplace_codemods.analysis.behaviour import is_tensor_method
 from depinplace_codemods.analysis.values import values
 from depinplace_codemods.edits import Edit, Obstacle
 from depinplace_codemods.facts.faults import Fault
@@ -54,6 +55,8 @@ def _written_operand(project: Project, call: cst.Call) -> cst.BaseExpression | N
     flag = syntax.inplace_flag(call)
     if flag is not None:
         always_writes = syntax.dotted(flag.value) == "True"
+    elif is_tensor_method(project, call):
+        always_writes = False
     else:
         always_writes = all(_is_in_place_layer(project, layer) for layer in values(project, call.func))
     return call.args[0].value if always_writes and call.args else None

@@ -6,7 +6,8 @@ update begins, and the numbers behind each name. It holds no node, so it keeps n
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -83,8 +84,7 @@ def carried(snapshot: Snapshot, roots: list[graph.Node], frames: Sequence[FrameT
     near = graph.reachable(roots, descend=is_new)
     directly_trained = frozenset(map(id, graph.leaves(near)))
     crossings = {graph.sequence_number(node): node for node in near if not is_new(node)}
-    nonlinear = [node for node in near if is_new(node) and not _only_adds(node)]
-    terms = set(crossings.values()) - set(graph.reachable(nonlinear, descend=is_new))
+    in_old_terms = _in_old_terms(roots, near, is_new)
     today = {frame.f_code: _held_in(frame) for frame in frames}
     for depth, (code, table) in enumerate(snapshot.frames):
         for name, held in table.items():
@@ -93,9 +93,29 @@ def carried(snapshot: Snapshot, roots: list[graph.Node], frames: Sequence[FrameT
                 continue
             trains = _trained_through(crossed)
             rebound = today.get(code, {}).get(name) != held
-            is_term = bool(trains) and terms.issuperset(crossed)
+            is_term = bool(trains) and not in_old_terms.isdisjoint(crossed)
             tensor = CarriedTensor(depth, name, held.form, rebound, is_term, frozenset(table))
             yield Carried(tensor, trains, trains - directly_trained)
+
+
+def _in_old_terms(
+    roots: list[graph.Node], near: list[graph.Node], is_new: Callable[[graph.Node], bool]
+) -> set[graph.Node]:
+    """The nodes below those terms of the loss that a detach would turn into constants."""
+    top = graph.reachable(roots, descend=lambda node: is_new(node) and _only_adds(node))
+    terms = [node for node in top if not is_new(node) or not _only_adds(node)]
+    parents = defaultdict(list)
+    for node in filter(is_new, near):
+        for child in graph.children(node):
+            parents[child].append(node)
+    pending = [node for node in near if graph.is_leaf(node)]
+    above_leaves = set(pending)
+    while pending:
+        for parent in parents[pending.pop()]:
+            if parent not in above_leaves:
+                above_leaves.add(parent)
+                pending.append(parent)
+    return set(graph.reachable([term for term in terms if term not in above_leaves], descend=is_new))
 
 
 def _trained_through(nodes: list[graph.Node]) -> Parameters:

@@ -34,13 +34,20 @@ class FaultyPass:
     def __init__(self, roots: list[graph.Node], frames: Sequence[FrameType], roles: Roles) -> None:
         nodes = graph.reachable(roots)
         self._leaves = graph.leaves(nodes)  # kept, so that their ids stay theirs
-        self._roles = roles
+        self._checksums = self._current_checksums()
         self.names = tuple(map(roles.in_frame, frames))
         self.frozen = roles.frozen
         self._tensors = [_leaves_by_name(frame, set(nodes) - set(roots)) for frame in frames]
         self.carried: dict[Writer, list[carriers.Carried]] = {}
         self.optimizers: set[int] = set()
         self.stepped: set[int] = set()
+
+    def _current_checksums(self) -> list[torch.Tensor]:
+        return [leaf.detach().sum() for leaf in self._leaves]
+
+    def leaves_have_changed(self) -> bool:
+        """Since the pass. An update through `.data` moves no version counter."""
+        return not all(map(torch.equal, self._checksums, self._current_checksums()))
 
     def wanted(self, updated: Parameters) -> Parameters:
         """The parameters that the pass is for. With no optimizer: those of the untouched networks."""
@@ -155,8 +162,7 @@ class Updates:
             return replace(fault, backward=replace(fault.backward, training=training))
         updated = frozenset() if writer.frees else frozenset(writer.leaves)
         wanted = faulty_pass.wanted(updated)
-        # Several losses may share one backward line, as long as no step comes between them.
-        awaits_one_step = writer.frees and bool(faulty_pass.optimizers) and not follows_step
+        in_one_iteration = writer.frees and not follows_step and _precedes_any_update(faulty_pass, writer)
         training = Training(
             names=faulty_pass.names,
             wanted=wanted,
@@ -164,7 +170,7 @@ class Updates:
             frozen=faulty_pass.frozen,
             foreign=faulty_pass.foreign(wanted, updated or overwrite.behind),
             needs_saved=bool(wanted & overwrite.behind),
-            spans_iterations=overwrite.repeats_backward and not awaits_one_step,
+            spans_iterations=overwrite.repeats_backward and not in_one_iteration,
             lines_stepped=_lines(self._step_paths),
             lines_built=_lines(self._build_paths),
         )
@@ -197,6 +203,14 @@ class Updates:
         self._tracer.writers.optimizer = None
         if self._awaiting_step:
             self._on_new()
+
+
+def _precedes_any_update(faulty_pass: FaultyPass, writer: Writer) -> bool:
+    """Several passes may share one backward line: the losses of one step, or the rows of a Jacobian."""
+    if faulty_pass.optimizers:
+        return True
+    grows = any(carried.tensor.rebound for carried in faulty_pass.carried.get(writer, ()))
+    return not grows and not faulty_pass.leaves_have_changed()
 
 
 def _lines(paths: set[CallPath]) -> frozenset[Line]:
