@@ -11,11 +11,11 @@ from collections.abc import Iterable
 
 import libcst as cst
 
-from depinplace_codemods.analysis import definitions as defined
-from depinplace_codemods.analysis import uses
-from depinplace_codemods.analysis.behaviour import is_tensor_method
-from depinplace_codemods.analysis.definitions import Installed, Item, Value
-from depinplace_codemods.analysis.values import is_container, members
+from depinplace_codemods.analysis.memory.behaviour import is_tensor_method
+from depinplace_codemods.analysis.names import definitions as defined
+from depinplace_codemods.analysis.names import uses
+from depinplace_codemods.analysis.names.definitions import Installed, Item, Value
+from depinplace_codemods.analysis.names.values import is_container, members
 from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.tree import Function

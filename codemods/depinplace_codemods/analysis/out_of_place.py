@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import libcst as cst
 
-from depinplace_codemods.analysis import dtypes, flow, sharing
+from depinplace_codemods.analysis import dtypes, flow
+from depinplace_codemods.analysis.memory import sharing
 from depinplace_codemods.edits import Change, Edit, Obstacle
 from depinplace_codemods.facts.faults import Fault
 from depinplace_codemods.ranks import Rank

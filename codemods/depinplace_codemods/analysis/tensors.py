@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import libcst as cst
 
-from depinplace_codemods.analysis import definitions as defined
-from depinplace_codemods.analysis import flow, uses
-from depinplace_codemods.analysis.behaviour import is_tensor_method
-from depinplace_codemods.analysis.definitions import Installed, Value
-from depinplace_codemods.analysis.uses import Use
-from depinplace_codemods.analysis.values import constructors, is_torch, values
+from depinplace_codemods.analysis import flow
+from depinplace_codemods.analysis.memory.behaviour import is_tensor_method
+from depinplace_codemods.analysis.names import definitions as defined
+from depinplace_codemods.analysis.names import uses
+from depinplace_codemods.analysis.names.definitions import Installed, Value
+from depinplace_codemods.analysis.names.uses import Use
+from depinplace_codemods.analysis.names.values import constructors, is_torch, values
 from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.tree import Function, remembered_or

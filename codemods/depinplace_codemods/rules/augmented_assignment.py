@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from depinplace_codemods.analysis import flow, out_of_place, sharing
-from depinplace_codemods.analysis.sharing import Sharing, can_rebind
+from depinplace_codemods.analysis import flow, out_of_place
+from depinplace_codemods.analysis.memory import sharing
+from depinplace_codemods.analysis.memory.sharing import Sharing, can_rebind
 from depinplace_codemods.edits import Edit
 from depinplace_codemods.facts.faults import Fault, Frame
 from depinplace_codemods.source import syntax

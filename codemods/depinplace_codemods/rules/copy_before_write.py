@@ -9,8 +9,9 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from depinplace_codemods.analysis import flow, sharing, tensors
-from depinplace_codemods.analysis.sharing import Sharing, can_rebind
+from depinplace_codemods.analysis import flow, tensors
+from depinplace_codemods.analysis.memory import sharing
+from depinplace_codemods.analysis.memory.sharing import Sharing, can_rebind
 from depinplace_codemods.edits import Edit, Obstacle
 from depinplace_codemods.facts.faults import Fault, Frame
 from depinplace_codemods.ranks import Rank

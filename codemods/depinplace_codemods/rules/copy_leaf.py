@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import libcst as cst
 
 from depinplace_codemods.analysis import flow
-from depinplace_codemods.analysis.behaviour import behaviour
+from depinplace_codemods.analysis.memory.behaviour import behaviour
 from depinplace_codemods.edits import Change, Edit, Obstacle
 from depinplace_codemods.facts.faults import Fault, Frame
 from depinplace_codemods.ranks import Rank

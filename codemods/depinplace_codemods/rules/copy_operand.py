@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 
 import libcst as cst
 
-from depinplace_codemods.analysis import definitions as defined
-from depinplace_codemods.analysis import flow, hooks, sharing, tensors
-from depinplace_codemods.analysis.behaviour import behaviour
-from depinplace_codemods.analysis.values import values
+from depinplace_codemods.analysis import flow, tensors
+from depinplace_codemods.analysis.memory import hooks, sharing
+from depinplace_codemods.analysis.memory.behaviour import behaviour
+from depinplace_codemods.analysis.names import definitions as defined
+from depinplace_codemods.analysis.names.values import values
 from depinplace_codemods.edits import Change, Edit, Obstacle
 from depinplace_codemods.facts.faults import Fault, Frame, Kind
 from depinplace_codemods.ranks import Rank

@@ -10,10 +10,10 @@ from dataclasses import replace
 
 import libcst as cst
 
-from depinplace_codemods.analysis import definitions as defined
 from depinplace_codemods.analysis import tensors
-from depinplace_codemods.analysis.behaviour import behaviour
-from depinplace_codemods.analysis.sharing import Sharing
+from depinplace_codemods.analysis.memory.behaviour import behaviour
+from depinplace_codemods.analysis.memory.sharing import Sharing
+from depinplace_codemods.analysis.names import definitions as defined
 from depinplace_codemods.edits import Change, Edit, Obstacle
 from depinplace_codemods.facts.faults import PIECE_MAKERS, Fault, Frame, Kind
 from depinplace_codemods.ranks import Rank

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import libcst as cst
 
-from depinplace_codemods.analysis import cutting, flow, optimizers, recomputing
-from depinplace_codemods.analysis import definitions as defined
-from depinplace_codemods.analysis.effects import Action
+from depinplace_codemods.analysis import flow
+from depinplace_codemods.analysis.names import definitions as defined
+from depinplace_codemods.analysis.training import cutting, optimizers, recomputing
+from depinplace_codemods.analysis.training.effects import Action
 from depinplace_codemods.edits import Edit, Obstacle
 from depinplace_codemods.facts.faults import Fault
 from depinplace_codemods.ranks import Rank

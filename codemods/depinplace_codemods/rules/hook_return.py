@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 
 import libcst as cst
 
-from depinplace_codemods.analysis import flow, hooks, out_of_place, uses
-from depinplace_codemods.analysis.behaviour import of_callable
+from depinplace_codemods.analysis import flow, out_of_place
+from depinplace_codemods.analysis.memory import hooks
+from depinplace_codemods.analysis.memory.behaviour import of_callable
+from depinplace_codemods.analysis.names import uses
+from depinplace_codemods.analysis.names.values import values
 from depinplace_codemods.analysis.out_of_place import Spelling
-from depinplace_codemods.analysis.values import values
 from depinplace_codemods.edits import Edit, Obstacle
 from depinplace_codemods.facts.faults import Fault
 from depinplace_codemods.source import syntax

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from depinplace_codemods.analysis import definitions as defined
-from depinplace_codemods.analysis import hooks, uses
-from depinplace_codemods.analysis.behaviour import keeps_to_itself
-from depinplace_codemods.analysis.sharing import Sharing
-from depinplace_codemods.analysis.values import values
+from depinplace_codemods.analysis.memory import hooks
+from depinplace_codemods.analysis.memory.behaviour import keeps_to_itself
+from depinplace_codemods.analysis.memory.sharing import Sharing
+from depinplace_codemods.analysis.names import definitions as defined
+from depinplace_codemods.analysis.names import mentions, uses
+from depinplace_codemods.analysis.names.values import values
 from depinplace_codemods.edits import Change, Edit, Obstacle
 from depinplace_codemods.facts.faults import Fault, Kind, Layer
 from depinplace_codemods.facts.places import Site
@@ -68,7 +69,7 @@ def _switches(layer: Layer, project: Project) -> Iterator[tuple[int, Change, lis
 def _flagged_layers(project: Project, parameter: cst.Param, known: cst.Call) -> list[cst.Call] | None:
     """The other layers that a factory gives its flag to. None if it does anything else with it."""
     layers = []
-    for access in uses.accesses(project, parameter):
+    for access in mentions.accesses(project, parameter):
         call = project.parent(project.source_of(access).parents[access])
         if call is known:
             continue

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from depinplace_codemods.analysis import cutting, limiting, ordering
+from depinplace_codemods.analysis.training import cutting, limiting, ordering
 from depinplace_codemods.edits import Edit
 from depinplace_codemods.facts.faults import Fault
 from depinplace_codemods.ranks import Rank

@@ -11,11 +11,11 @@ from dataclasses import replace
 
 import libcst as cst
 
-from depinplace_codemods.analysis import cutting, limiting, optimizers, ordering
-from depinplace_codemods.analysis.effects import Action, Effects, total
-from depinplace_codemods.analysis.limiting import Limit
-from depinplace_codemods.analysis.ordering import Block
-from depinplace_codemods.analysis.references import overlap
+from depinplace_codemods.analysis.training import cutting, limiting, optimizers, ordering
+from depinplace_codemods.analysis.training.effects import Action, Effects, total
+from depinplace_codemods.analysis.training.holdings import overlap
+from depinplace_codemods.analysis.training.limiting import Limit
+from depinplace_codemods.analysis.training.ordering import Block
 from depinplace_codemods.edits import Change, Edit, Insert, Obstacle
 from depinplace_codemods.facts.faults import Fault
 from depinplace_codemods.facts.training import Parameters

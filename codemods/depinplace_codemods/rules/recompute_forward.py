@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from depinplace_codemods.analysis import flow, ordering, recomputing
-from depinplace_codemods.analysis.ordering import Block
+from depinplace_codemods.analysis import flow
+from depinplace_codemods.analysis.training import ordering, recomputing
+from depinplace_codemods.analysis.training.ordering import Block
 from depinplace_codemods.edits import Edit
 from depinplace_codemods.facts.faults import Fault, Frame
 from depinplace_codemods.ranks import Rank

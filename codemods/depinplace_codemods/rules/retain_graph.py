@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from depinplace_codemods.analysis import ordering
+from depinplace_codemods.analysis.training import ordering
 from depinplace_codemods.edits import Edit
 from depinplace_codemods.facts.faults import Fault
 from depinplace_codemods.ranks import Rank

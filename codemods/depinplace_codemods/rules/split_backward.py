@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 import libcst as cst
 
-from depinplace_codemods.analysis import cutting, ordering
-from depinplace_codemods.analysis.effects import Action, total
-from depinplace_codemods.analysis.ordering import Block
+from depinplace_codemods.analysis.training import cutting, ordering
+from depinplace_codemods.analysis.training.effects import Action, total
+from depinplace_codemods.analysis.training.ordering import Block
 from depinplace_codemods.edits import Edit
 from depinplace_codemods.facts.faults import Fault
 from depinplace_codemods.ranks import Rank

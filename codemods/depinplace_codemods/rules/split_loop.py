@@ -6,12 +6,13 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from depinplace_codemods.analysis import cutting, limiting, ordering, tensors
-from depinplace_codemods.analysis import definitions as defined
-from depinplace_codemods.analysis.effects import Action, total
-from depinplace_codemods.analysis.ordering import Block
-from depinplace_codemods.analysis.references import overlap
-from depinplace_codemods.analysis.values import is_container, values
+from depinplace_codemods.analysis import tensors
+from depinplace_codemods.analysis.names import definitions as defined
+from depinplace_codemods.analysis.names.values import is_container, values
+from depinplace_codemods.analysis.training import cutting, limiting, ordering
+from depinplace_codemods.analysis.training.effects import Action, total
+from depinplace_codemods.analysis.training.holdings import overlap
+from depinplace_codemods.analysis.training.ordering import Block
 from depinplace_codemods.edits import Edit, Insert, Obstacle
 from depinplace_codemods.facts.faults import Fault
 from depinplace_codemods.facts.training import Role

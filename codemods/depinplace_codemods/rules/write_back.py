@@ -9,10 +9,10 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from depinplace_codemods.analysis import definitions as defined
-from depinplace_codemods.analysis import hooks
-from depinplace_codemods.analysis.behaviour import is_tensor_method
-from depinplace_codemods.analysis.values import values
+from depinplace_codemods.analysis.memory import hooks
+from depinplace_codemods.analysis.memory.behaviour import is_tensor_method
+from depinplace_codemods.analysis.names import definitions as defined
+from depinplace_codemods.analysis.names.values import values
 from depinplace_codemods.edits import Edit, Obstacle
 from depinplace_codemods.facts.faults import Fault
 from depinplace_codemods.ranks import Rank

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import libcst as cst
 
-from depinplace_codemods.analysis import flow, recomputing
+from depinplace_codemods.analysis import flow
+from depinplace_codemods.analysis.training import recomputing
 from depinplace_codemods.facts.faults import Fault, Kind
 from depinplace_codemods.facts.training import CarriedTensor, Form
 from depinplace_codemods.rules.cut_graph.cuts import Cut, can_detach, detaching

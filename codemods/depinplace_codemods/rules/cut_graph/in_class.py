@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from depinplace_codemods.analysis import definitions as defined
-from depinplace_codemods.analysis import flow, recomputing
+from depinplace_codemods.analysis import flow
+from depinplace_codemods.analysis.names import definitions as defined
+from depinplace_codemods.analysis.training import recomputing
 from depinplace_codemods.facts.faults import Fault
 from depinplace_codemods.facts.training import CarriedTensor, Form
 from depinplace_codemods.rules.cut_graph.cuts import Cut, can_detach, detaching

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from depinplace_codemods.analysis import definitions as defined
 from depinplace_codemods.analysis import flow
-from depinplace_codemods.analysis.values import values
+from depinplace_codemods.analysis.names import definitions as defined
+from depinplace_codemods.analysis.names.values import values
 from depinplace_codemods.edits import Obstacle
 from depinplace_codemods.facts.training import Named, Names, Parameters, Role, Training
 from depinplace_codemods.source import syntax

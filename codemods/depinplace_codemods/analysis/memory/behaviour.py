@@ -13,12 +13,20 @@ from dataclasses import replace
 
 import libcst as cst
 
-from depinplace_codemods.analysis import definitions as defined
-from depinplace_codemods.analysis import uses
-from depinplace_codemods.analysis.aliases import Aliases, Behaviour, Memory, overlap
-from depinplace_codemods.analysis.definitions import Installed, Instance, Value
-from depinplace_codemods.analysis.uses import Use
-from depinplace_codemods.analysis.values import Member, constructors, is_layer, is_torch, members, values
+from depinplace_codemods.analysis.memory.aliases import Aliases
+from depinplace_codemods.analysis.memory.records import Behaviour, Memory, overlap
+from depinplace_codemods.analysis.names import definitions as defined
+from depinplace_codemods.analysis.names import uses
+from depinplace_codemods.analysis.names.definitions import Installed, Instance, Value
+from depinplace_codemods.analysis.names.uses import Use
+from depinplace_codemods.analysis.names.values import (
+    Member,
+    constructors,
+    is_layer,
+    is_torch,
+    members,
+    values,
+)
 from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.tree import Function, Scope, remembered, remembered_or

@@ -10,10 +10,14 @@ from collections.abc import Collection, Iterator, Sequence
 
 import libcst as cst
 
-from depinplace_codemods.analysis import definitions as defined
-from depinplace_codemods.analysis import flow, optimizers, uses
-from depinplace_codemods.analysis.effects import BACKWARDS, Action, Event, effects_of, stepped_by
-from depinplace_codemods.analysis.references import Variables
+from depinplace_codemods.analysis import flow
+from depinplace_codemods.analysis.names import definitions as defined
+from depinplace_codemods.analysis.names import uses
+from depinplace_codemods.analysis.training import optimizers
+from depinplace_codemods.analysis.training.effect_reader import effects_of
+from depinplace_codemods.analysis.training.effects import BACKWARDS, Action, Event
+from depinplace_codemods.analysis.training.holdings import Variables
+from depinplace_codemods.analysis.training.steps import stepped_by
 from depinplace_codemods.edits import Obstacle
 from depinplace_codemods.facts.faults import Backward
 from depinplace_codemods.facts.training import Names, Parameters, Role, Training
@@ -155,7 +159,10 @@ def _unseen(
 
 def _is_scheduler(project: Project, names: Names, call: cst.Call, stepped: cst.BaseExpression) -> bool:
     """By what the run found under the same variable, or under an attribute of the same name."""
-    if Variables(project, names, project.source_of(call).scope(call)).refer(stepped).role is Role.SCHEDULER:
+    if (
+        Variables(project, names, project.source_of(call).scope(call)).holding_of(stepped).role
+        is Role.SCHEDULER
+    ):
         return True
     if not isinstance(stepped, cst.Attribute):
         return False

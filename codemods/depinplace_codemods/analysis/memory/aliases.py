@@ -1,20 +1,25 @@
 """Runs a function on symbols, down all its paths, to tell which names may show the same memory.
 
-A value is a set of `Memory`. Each comes from the node that made it, from a parameter, or from `OUTSIDE`, which
-stands for all that someone else may hold. A container is the memory of its own node plus that of its items.
-Memory *escapes* when it is stored or handed to a call that may keep it. What a call does is asked of
-`behaviour`, which in turn runs this on the function that is called.
+What a call does is asked of `behaviour`, which in turn runs this on the function that is called.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from dataclasses import replace
 
 import libcst as cst
 
 from depinplace_codemods.analysis import flow
+from depinplace_codemods.analysis.memory.records import (
+    NOTHING,
+    Behaviour,
+    Memories,
+    Memory,
+    State,
+    outside,
+    overlap,
+)
 from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.spelling import Source
 from depinplace_codemods.source.tree import Function, Loop, Scope
@@ -22,72 +27,6 @@ from depinplace_codemods.source.tree import Function, Loop, Scope
 _CONTAINERS = (cst.List, cst.Tuple, cst.Set, cst.Dict, cst.BaseComp)
 _MOST_ROUNDS = 8
 LOOP_ITEMS = "<items>"  # starts the name under which a loop holds what it runs over
-
-
-class Memory(NamedTuple):
-    origin: cst.CSTNode  # a parameter, or the node that made it or fetched it
-    is_outside: bool = False
-    is_container: bool = False
-    is_old: bool = False  # made in an earlier round of a loop
-    pieces: frozenset[tuple[cst.CSTNode, int]] = frozenset()  # which result of which `split` it is
-
-    @property
-    def whole(self) -> Memory:
-        return self._replace(pieces=frozenset())
-
-    def overlaps(self, other: Memory) -> bool:
-        if self.whole != other.whole:
-            return False
-        own = dict(self.pieces)
-        return all(own.get(split, index) == index for split, index in other.pieces)
-
-
-Value = frozenset[Memory]
-NOTHING: Value = frozenset()
-
-
-@dataclass(frozen=True)
-class Behaviour:
-    """What a call may do with the expressions that it is given."""
-
-    returns: frozenset[cst.BaseExpression] = frozenset()
-    keeps: frozenset[cst.BaseExpression] = frozenset()
-    writes: frozenset[cst.BaseExpression] = frozenset()
-    returns_held: bool = False  # its result may be a tensor that someone else holds
-    returns_new: bool = True
-    returns_container: bool = False
-    results_differ: bool = True  # the results that it returns together share no memory
-    reaches_state: bool = False  # it may read the attributes of objects
-
-    def __or__(self, other: Behaviour) -> Behaviour:
-        return Behaviour(
-            self.returns | other.returns,
-            self.keeps | other.keeps,
-            self.writes | other.writes,
-            self.returns_held or other.returns_held,
-            self.returns_new or other.returns_new,
-            self.returns_container or other.returns_container,
-            self.results_differ and other.results_differ,
-            self.reaches_state or other.reaches_state,
-        )
-
-
-@dataclass(frozen=True)
-class State:
-    names: dict[str, Value] = field(default_factory=dict)  # variables, and attributes that were just assigned
-    escaped: dict[Memory, cst.CSTNode] = field(default_factory=dict)  # with the code that took it
-
-
-def overlap(first: Value, second: Value) -> bool:
-    for one in first:
-        for other in second:
-            if one.origin is other.origin and one.overlaps(other):
-                return True
-    return False
-
-
-def outside(node: cst.CSTNode) -> Value:
-    return frozenset([Memory(node, is_outside=True)])
 
 
 class Aliases:
@@ -99,8 +38,8 @@ class Aliases:
         self._jumps: list[list[State]] = []  # for each enclosing loop, the states at `break` and `continue`
         self._in_try: list[list[State]] = []
         self._state: State | None = State()
-        self.at: dict[cst.CSTNode, tuple[Value, State]] = {}  # for each expression, once it is evaluated
-        self.results: list[tuple[cst.BaseExpression, Value]] = []
+        self.at: dict[cst.CSTNode, tuple[Memories, State]] = {}  # for each expression, once it is evaluated
+        self.results: list[tuple[cst.BaseExpression, Memories]] = []
         self.escaped: set[Memory] = set()
         self.written: set[Memory] = set()
         self._run_scope(scope)
@@ -172,7 +111,7 @@ class Aliases:
         alive = [state for state in states if state is not None]
         if len(alive) < 2:
             return next(iter(alive), None)
-        names: dict[str, Value] = {}
+        names: dict[str, Memories] = {}
         escaped: dict[Memory, cst.CSTNode] = {}
         for state in alive:
             escaped = state.escaped | escaped
@@ -259,7 +198,7 @@ class Aliases:
             self._add(target, items, statement)
             self._bind(statement.target, (target | items) or self._new(statement))
 
-    def _bind(self, target: cst.CSTNode, value: Value) -> None:
+    def _bind(self, target: cst.CSTNode, value: Memories) -> None:
         if isinstance(target, cst.Tuple | cst.List):
             for part in syntax.targets(target):
                 self._bind(part, value)
@@ -278,7 +217,7 @@ class Aliases:
         else:
             self._escape(value, target)
 
-    def _bind_path(self, target: cst.CSTNode, path: str, value: Value) -> None:
+    def _bind_path(self, target: cst.CSTNode, path: str, value: Memories) -> None:
         root = syntax.root(path)
         if root in self._captured or (root == path and path not in self._locals) or path.endswith(".data"):
             self._escape(value, target)
@@ -301,10 +240,10 @@ class Aliases:
         is_forward = function.name.value in ("forward", "setup_context")
         return is_forward and [syntax.dotted(owner)] == syntax.parameters(function)[:1]
 
-    def _is_new_tensor(self, value: Value) -> bool:
+    def _is_new_tensor(self, value: Memories) -> bool:
         return not any(m.is_outside or m.is_container or isinstance(m.origin, cst.Param) for m in value)
 
-    def _add(self, container: Value, items: Value, where: cst.CSTNode) -> None:
+    def _add(self, container: Memories, items: Memories, where: cst.CSTNode) -> None:
         """All who hold the container now hold the items."""
         if not items:
             return
@@ -315,7 +254,7 @@ class Aliases:
         names = {name: held | items if held & own else held for name, held in self._now.names.items()}
         self._state = replace(self._now, names=names)
 
-    def _escape(self, value: Value, where: cst.CSTNode) -> None:
+    def _escape(self, value: Memories, where: cst.CSTNode) -> None:
         self.escaped |= value
         if new := [memory for memory in value if memory not in self._now.escaped and not memory.is_outside]:
             self._state = replace(self._now, escaped=self._now.escaped | dict.fromkeys(new, where))
@@ -331,15 +270,15 @@ class Aliases:
 
     # Expressions
 
-    def _value(self, node: cst.BaseExpression) -> Value:
+    def _value(self, node: cst.BaseExpression) -> Memories:
         value = self._evaluate(node)
         self.at[node] = value, self._now
         return value
 
-    def _values(self, nodes: Iterable[cst.BaseExpression]) -> Value:
+    def _values(self, nodes: Iterable[cst.BaseExpression]) -> Memories:
         return NOTHING.union(*[self._value(node) for node in nodes])
 
-    def _evaluate(self, node: cst.BaseExpression) -> Value:
+    def _evaluate(self, node: cst.BaseExpression) -> Memories:
         if syntax.is_constant(node) or isinstance(node, cst.Lambda):
             return NOTHING
         match node:
@@ -396,7 +335,7 @@ class Aliases:
             return False
         return any(memory.is_container for memory in self.at[operand][0])
 
-    def _attribute(self, node: cst.Attribute) -> Value:
+    def _attribute(self, node: cst.Attribute) -> Memories:
         owner = self._value(node.value)
         if node.attr.value in operations.METADATA and syntax.dotted(node.value) != "self":
             return NOTHING
@@ -409,7 +348,7 @@ class Aliases:
                 owner |= held
         return owner or outside(node)
 
-    def _display(self, node: cst.List | cst.Tuple | cst.Set | cst.Dict) -> Value:
+    def _display(self, node: cst.List | cst.Tuple | cst.Set | cst.Dict) -> Memories:
         items = NOTHING
         for element in node.elements:
             item = self._value(element.value)
@@ -420,7 +359,7 @@ class Aliases:
             items |= item
         return items | self._new(node, is_container=True)
 
-    def _comprehension(self, node: cst.BaseComp) -> Value:
+    def _comprehension(self, node: cst.BaseComp) -> Memories:
         assert isinstance(node, cst.BaseSimpleComp | cst.DictComp)
         outer = self._now.names
         bound = set()
@@ -438,7 +377,7 @@ class Aliases:
         self._state = replace(self._now, names=restored)
         return items | self._new(node, is_container=True)
 
-    def _call(self, call: cst.Call) -> Value:
+    def _call(self, call: cst.Call) -> Memories:
         owner = syntax.receiver(call)
         self._value(owner or call.func)
         given = self._values(argument.value for argument in call.args)
@@ -464,10 +403,10 @@ class Aliases:
             result |= self._new(call)
         return result
 
-    def _of(self, expressions: Iterable[cst.BaseExpression]) -> Value:
+    def _of(self, expressions: Iterable[cst.BaseExpression]) -> Memories:
         return NOTHING.union(*[self.at[each][0] for each in expressions if each in self.at])
 
-    def _new(self, node: cst.CSTNode, is_container: bool = False) -> Value:
+    def _new(self, node: cst.CSTNode, is_container: bool = False) -> Memories:
         if node in self._made:
             self._age(node)
         self._made.add(node)

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import libcst as cst
 
-from depinplace_codemods.analysis import definitions as defined
-from depinplace_codemods.analysis import uses
-from depinplace_codemods.analysis.definitions import ANYTHING, UNKNOWN, Installed, Item, Unknown, Value
+from depinplace_codemods.analysis.names import definitions as defined
+from depinplace_codemods.analysis.names import mentions, uses
+from depinplace_codemods.analysis.names.definitions import ANYTHING, UNKNOWN, Installed, Item, Unknown, Value
 from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.tree import Function, remembered_or
@@ -262,7 +262,7 @@ def _names_of(project: Project, container: cst.CSTNode) -> Iterator[cst.CSTNode]
     """The uses of the variable or attribute that a container is assigned to."""
     for target, value in syntax.bindings(project.parent(container) or container):
         if value is container:
-            yield from uses.accesses(project, target)
+            yield from mentions.accesses(project, target)
             yield from _augmented(project, target)
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import libcst as cst
 from libcst import metadata
 
-from depinplace_codemods.analysis import reflection
+from depinplace_codemods.analysis.names import reflection
 from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source

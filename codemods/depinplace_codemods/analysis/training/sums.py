@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import libcst as cst
 
-from depinplace_codemods.analysis import definitions as defined
 from depinplace_codemods.analysis import flow
-from depinplace_codemods.analysis.values import values
+from depinplace_codemods.analysis.names import definitions as defined
+from depinplace_codemods.analysis.names.values import values
 from depinplace_codemods.source import syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source

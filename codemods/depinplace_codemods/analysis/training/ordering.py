@@ -9,8 +9,9 @@ from itertools import groupby
 
 import libcst as cst
 
-from depinplace_codemods.analysis.effects import BACKWARDS, Action, Effects, Event, effects_of
-from depinplace_codemods.analysis.references import overlap
+from depinplace_codemods.analysis.training.effect_reader import effects_of
+from depinplace_codemods.analysis.training.effects import BACKWARDS, Action, Effects, Event
+from depinplace_codemods.analysis.training.holdings import overlap
 from depinplace_codemods.edits import Change, Insert, Move
 from depinplace_codemods.facts.faults import Backward, Fault
 from depinplace_codemods.facts.places import Site

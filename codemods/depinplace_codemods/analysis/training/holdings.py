@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 
 import libcst as cst
 
-from depinplace_codemods.analysis import definitions as defined
 from depinplace_codemods.analysis import flow
-from depinplace_codemods.analysis.behaviour import behaviour
-from depinplace_codemods.analysis.optimizers import construction
+from depinplace_codemods.analysis.memory.behaviour import behaviour
+from depinplace_codemods.analysis.names import definitions as defined
+from depinplace_codemods.analysis.training.optimizers import construction
 from depinplace_codemods.facts.training import Names, Parameters, Role
 from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
@@ -26,7 +26,7 @@ def overlap(first: Parameters | set[int], second: Parameters | set[int]) -> bool
 
 
 @dataclass(frozen=True)
-class Reference:
+class Holding:
     role: Role = Role.OTHER
     parameters: Parameters = frozenset()
     path: str = ""  # under which the run knew it
@@ -38,24 +38,24 @@ class Reference:
     def at_most(self) -> Parameters:
         return self.parameters if self.is_known else EVERY
 
-    def part(self) -> Reference:
+    def part(self) -> Holding:
         return replace(self, path="", is_whole=False)
 
 
-UNKNOWN = Reference(is_known=False)
-NO_PARAMETERS = Reference()
+UNKNOWN = Holding(is_known=False)
+NO_PARAMETERS = Holding()
 
 
-def joined(references: list[Reference]) -> Reference:
-    holding = [reference for reference in references if reference.parameters or not reference.is_known]
-    if len(holding) == 1:
-        return replace(holding[0], path="")
-    roles = {reference.role for reference in holding}
-    return Reference(
+def joined(holdings: list[Holding]) -> Holding:
+    relevant = [holding for holding in holdings if holding.parameters or not holding.is_known]
+    if len(relevant) == 1:
+        return replace(relevant[0], path="")
+    roles = {holding.role for holding in relevant}
+    return Holding(
         roles.pop() if len(roles) == 1 else Role.OTHER,
-        frozenset().union(*(reference.parameters for reference in holding)),
-        is_known=all(reference.is_known for reference in holding),
-        is_whole=all(reference.is_whole for reference in holding),
+        frozenset().union(*(holding.parameters for holding in relevant)),
+        is_known=all(holding.is_known for holding in relevant),
+        is_whole=all(holding.is_whole for holding in relevant),
     )
 
 
@@ -66,10 +66,10 @@ class Variables:
     project: Project
     names: Names
     home: cst.CSTNode  # the scope of that frame
-    bound: dict[str, Reference] = field(default_factory=dict)
+    bound: dict[str, Holding] = field(default_factory=dict)
     loop_variables: set[str | None] = field(default_factory=set)  # among those that are bound
 
-    def refer(self, node: cst.BaseExpression) -> Reference:
+    def holding_of(self, node: cst.BaseExpression) -> Holding:
         match node:
             case _ if syntax.is_constant(node):
                 return NO_PARAMETERS
@@ -78,21 +78,21 @@ class Variables:
             case cst.Attribute() if self._is_constant(node):
                 return NO_PARAMETERS
             case cst.Attribute():
-                return self._below(self.refer(node.value), f".{node.attr.value}")
+                return self._below(self.holding_of(node.value), f".{node.attr.value}")
             case cst.Subscript():
                 return self._item(node)
             case cst.Call():
                 return self._result(node)
             case cst.List() | cst.Tuple():
-                return joined([self.refer(element.value) for element in node.elements])
+                return joined([self.holding_of(element.value) for element in node.elements])
             case cst.IfExp():
-                return joined([self.refer(node.body), self.refer(node.orelse)]).part()
+                return joined([self.holding_of(node.body), self.holding_of(node.orelse)]).part()
             case cst.ListComp() | cst.GeneratorExp():
                 inner = replace(self, bound=dict(self.bound))
                 inner.bind_comprehension(node.for_in)
-                return inner.refer(node.elt).part()
+                return inner.holding_of(node.elt).part()
             case cst.BinaryOperation(operator=cst.Add()):
-                parts = [self.refer(node.left), self.refer(node.right)]
+                parts = [self.holding_of(node.left), self.holding_of(node.right)]
                 return joined([part for part in parts if part.role is Role.PARAMETER_LIST])
         return NO_PARAMETERS
 
@@ -101,10 +101,10 @@ class Variables:
         made = defined.definitions(self.project, attribute)
         return bool(made) and all(isinstance(value, cst.BaseNumber | cst.BaseString) for value in made)
 
-    def bind(self, left: cst.BaseExpression, reference: Reference) -> None:
+    def bind(self, left: cst.BaseExpression, holding: Holding) -> None:
         for target in syntax.targets(left):
             if isinstance(target, cst.Name):
-                self.bound[target.value] = reference
+                self.bound[target.value] = holding
 
     def bind_items(self, left: cst.BaseExpression, iterated: cst.BaseExpression) -> None:
         """A loop's variable stands for all the items, as the loop comes to each."""
@@ -113,7 +113,7 @@ class Variables:
             for element, argument in zip(left.elements, iterated.args, strict=False):
                 self.bind_items(element.value, argument.value)
             return
-        container = self.refer(iterated)
+        container = self.holding_of(iterated)
         role = self._role_of_items(container)
         self.bind(left, replace(container, role=role, path=""))
         self.loop_variables.update(map(syntax.dotted, syntax.targets(left)))
@@ -123,7 +123,7 @@ class Variables:
             self.bind_items(loop.target, loop.iter)
             loop = loop.inner_for_in
 
-    def _role_of_items(self, container: Reference) -> Role:
+    def _role_of_items(self, container: Holding) -> Role:
         if container.role is Role.PARAMETER_LIST:
             return Role.PARAMETER
         if container.role is not Role.OTHER or not container.path:
@@ -135,12 +135,12 @@ class Variables:
                 roles.add(named.role)
         return roles.pop() if len(roles) == 1 else Role.OTHER
 
-    def _named(self, path: str) -> Reference:
+    def _named(self, path: str) -> Holding:
         if path not in self.names:
             return UNKNOWN
-        return Reference(self.names[path].role, self.names[path].parameters, path, is_whole=True)
+        return Holding(self.names[path].role, self.names[path].parameters, path, is_whole=True)
 
-    def _variable(self, name: cst.Name) -> Reference:
+    def _variable(self, name: cst.Name) -> Holding:
         if name.value in self.bound:
             return self.bound[name.value]
         source = self.project.source_of(name)
@@ -153,7 +153,7 @@ class Variables:
         if made := flow.definition(source, name, name.value):
             is_alias = syntax.dotted(made[1]) is not None and len(syntax.bindings(made[0])) == 1
             if is_alias or name.value not in self.names:
-                return self.refer(made[1])
+                return self.holding_of(made[1])
         named = self._named(name.value)
         if named.role is Role.OPTIMIZER and (others := self._other_optimizers(name)):
             return joined([named, *others]).part()
@@ -162,39 +162,39 @@ class Variables:
             return UNKNOWN
         return named
 
-    def _other_optimizers(self, name: cst.Name) -> list[Reference]:
+    def _other_optimizers(self, name: cst.Name) -> list[Holding]:
         """Those that the run has built too, and that another configuration may put into this variable."""
         own = self.names[name.value].parameters
         made = defined.definitions(self.project, name)
         others = [path for path, named in self.names.items() if named.built_at and named.parameters != own]
         return [self._named(path) for path in others if construction(self.project, self.names[path]) in made]
 
-    def _below(self, owner: Reference, step: str) -> Reference:
+    def _below(self, owner: Holding, step: str) -> Holding:
         if owner.path and owner.path + step in self.names:
             return self._named(owner.path + step)
         if owner.path and owner.role is Role.OTHER and owner.parameters and step.startswith("."):
             return UNKNOWN  # it was None, or did not exist
         return replace(owner.part(), role=Role.OTHER, is_whole=step == ".param_groups" and owner.is_whole)
 
-    def _item(self, item: cst.Subscript) -> Reference:
-        container = self.refer(item.value)
+    def _item(self, item: cst.Subscript) -> Holding:
+        container = self.holding_of(item.value)
         key = constant_key(item)
         if key and container.path + key in self.names:
             return self._named(container.path + key)
         return replace(container.part(), role=self._role_of_items(container))
 
-    def _result(self, call: cst.Call) -> Reference:
+    def _result(self, call: cst.Call) -> Holding:
         name, owner = syntax.callee(call), syntax.receiver(call)
         installed = defined.installed_name(self.project, call.func)
         if syntax.last_name(installed) in operations.COLLECTIONS | {"filter", "next"}:
-            return joined([self.refer(argument.value) for argument in call.args])
-        if installed or self.refer(call.func).role is Role.NETWORK:
+            return joined([self.holding_of(argument.value) for argument in call.args])
+        if installed or self.holding_of(call.func).role is Role.NETWORK:
             return NO_PARAMETERS
         if self._makes_new_tensor(call):
             return NO_PARAMETERS
         if owner is None:
             return UNKNOWN
-        receiver = self.refer(owner)
+        receiver = self.holding_of(owner)
         if name in _LIST_PARAMETERS:
             return replace(receiver, role=Role.PARAMETER_LIST, path="")
         if name == "state_dict":

@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterable, Sequence
 import libcst as cst
 
 from depinplace_codemods.analysis import flow
-from depinplace_codemods.analysis.effects import Effects, effects_of
+from depinplace_codemods.analysis.training.effect_reader import effects_of
+from depinplace_codemods.analysis.training.effects import Effects
 from depinplace_codemods.edits import Change
 from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project

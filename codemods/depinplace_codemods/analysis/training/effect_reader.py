@@ -1,4 +1,4 @@
-"""What a statement of a training loop may do on any of its paths, and whether two may change places.
+"""Reads what a statement of a training loop may do, on any of its paths.
 
 Calls of the project's functions are followed, through every subclass. Installed code is taken to touch only
 what it is given. A call that cannot be told may do anything.
@@ -7,31 +7,31 @@ what it is given. A call that cannot be told may do anything.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from enum import Enum, auto
+from dataclasses import replace
 
 import libcst as cst
 
-from depinplace_codemods.analysis import definitions as defined
-from depinplace_codemods.analysis import flow, uses
-from depinplace_codemods.analysis.behaviour import is_tensor_method
-from depinplace_codemods.analysis.references import (
+from depinplace_codemods.analysis import flow
+from depinplace_codemods.analysis.memory.behaviour import is_tensor_method
+from depinplace_codemods.analysis.names import definitions as defined
+from depinplace_codemods.analysis.names import uses
+from depinplace_codemods.analysis.names.values import values
+from depinplace_codemods.analysis.training.effects import BACKWARDS, Action, Effects, Event
+from depinplace_codemods.analysis.training.holdings import (
     EVERY,
     NO_PARAMETERS,
     UNKNOWN,
-    Reference,
+    Holding,
     Variables,
     constant_key,
     joined,
-    overlap,
 )
-from depinplace_codemods.analysis.values import values
-from depinplace_codemods.facts.training import Names, Parameters, Role
+from depinplace_codemods.analysis.training.steps import stepped_by
+from depinplace_codemods.facts.training import Names, Role
 from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.tree import Function
 
-BACKWARDS = ("backward", "manual_backward")
 _MOST_FUNCTIONS = 200
 _STEP_HOOKS = (
     *("register_step_pre_hook", "register_step_post_hook"),
@@ -42,108 +42,6 @@ _READING_METHODS = operations.READ_ITEMS | {
     *("buffers", "named_buffers", "named_parameters", "parameters", "state_dict"),
     *("get_last_lr", "get_scale", "log", "log_dict", "lr_schedulers", "optimizers", "scale"),
 }
-
-
-class Action(Enum):
-    """What is done to gradients."""
-
-    CLEAR = auto()
-    ADD = auto()  # by a backward pass
-    USE = auto()  # by a step, or by code that reads `.grad`
-    EXPOSE = auto()  # to installed code
-    QUERY = auto()  # by `autograd.grad`, which needs the graph and leaves `.grad` alone
-
-
-@dataclass(frozen=True)
-class Event:
-    action: Action
-    target: Reference
-    node: cst.CSTNode
-    branches: frozenset[cst.CSTNode]  # those that have to be taken for it to happen
-    calls: tuple[cst.Call, ...] = ()  # that lead from the statement to the node
-    optimizer: cst.BaseExpression | None = None  # of a step
-    spelling: str = ""
-
-    def clears_for(self, use: Event) -> bool:
-        """Whether this is sure to have cleared all that a later event uses."""
-        if self.action is not Action.CLEAR or not self.branches <= use.branches:
-            return False
-        is_same = bool(self.spelling) and self.spelling == use.spelling
-        return is_same or (self.target.is_whole and use.target.at_most <= self.target.parameters)
-
-
-@dataclass
-class Effects:
-    reads: set[int] = field(default_factory=set)  # the values of parameters
-    writes: set[int] = field(default_factory=set)
-    loads: set[str] = field(default_factory=set)  # variables, and attributes as `.name`
-    stores: set[str] = field(default_factory=set)
-    events: list[Event] = field(default_factory=list)
-    draws: bool = False  # random numbers, or any other state that no name shows
-    jumps: bool = False
-
-    def __or__(self, other: Effects) -> Effects:
-        return Effects(
-            self.reads | other.reads,
-            self.writes | other.writes,
-            self.loads | other.loads,
-            self.stores | other.stores,
-            self.events + other.events,
-            self.draws or other.draws,
-            self.jumps or other.jumps,
-        )
-
-    def does(self, action: Action) -> list[Event]:
-        return [event for event in self.events if event.action is action]
-
-    @property
-    def passes(self) -> list[Event]:
-        return [*self.does(Action.ADD), *self.does(Action.QUERY)]
-
-    def limited_to(self, parameters: Parameters) -> Effects:
-        """As they are once the backward pass has `inputs=`."""
-        limit = Reference(parameters=parameters)
-        events = [
-            replace(event, target=limit) if event.action is Action.ADD else event for event in self.events
-        ]
-        return replace(self, events=events)
-
-    def commutes_with(self, other: Effects) -> bool:
-        return self.commutes_but_for_gradients(other) and not self._shares_gradients(other)
-
-    def commutes_but_for_gradients(self, other: Effects) -> bool:
-        if self.jumps or other.jumps or (self.draws and other.draws):
-            return False
-        # A pass may free a graph that another one needs. The run shows that only for passes on one path.
-        if any(own.branches != others.branches for own in self.passes for others in other.passes):
-            return False
-        return not self._disturbs(other) and not other._disturbs(self)
-
-    def _disturbs(self, other: Effects) -> bool:
-        if overlap(self.writes, other.reads | other.writes):
-            return True
-        return any(
-            _is_same_place(stored, used) for stored in self.stores for used in other.loads | other.stores
-        )
-
-    def _shares_gradients(self, other: Effects) -> bool:
-        for own in self.events:
-            for others in other.events:
-                is_order_free = own.action is others.action and own.action in (Action.ADD, Action.CLEAR)
-                if not is_order_free and overlap(own.target.at_most, others.target.at_most):
-                    return True
-        return False
-
-
-def _is_same_place(first: str, second: str) -> bool:
-    return first == second or first.startswith(f"{second}[") or second.startswith(f"{first}[")
-
-
-def total(effects: Iterable[Effects]) -> Effects:
-    result = Effects()
-    for each in effects:
-        result |= each
-    return result
 
 
 def effects_of(project: Project, names: Names, node: cst.CSTNode) -> Effects:
@@ -224,7 +122,7 @@ class _Reader:
         return ""
 
     def _load(self, node: cst.BaseExpression) -> None:
-        self.effects.reads |= self._variables.refer(node).parameters
+        self.effects.reads |= self._variables.holding_of(node).parameters
         self._load_path(node)
 
     def _load_path(self, node: cst.BaseExpression) -> None:
@@ -247,17 +145,17 @@ class _Reader:
         """The object is changed, not the name."""
         self._store_names(target)
         if "grad" not in (syntax.dotted(syntax.base(target)) or "").split(".")[1:]:
-            self.effects.writes |= self._variables.refer(target).at_most
+            self.effects.writes |= self._variables.holding_of(target).at_most
 
     def _assignment(self, statement: cst.Assign | cst.AnnAssign) -> None:
         self._visit_all([statement.value])
         for target, value in syntax.bindings(statement):
             self._store_names(target)
             if isinstance(target, cst.Name):
-                self._variables.bind(target, self._variables.refer(value))
+                self._variables.bind(target, self._variables.holding_of(value))
             elif isinstance(target, cst.Subscript):
                 self._load_path(target)
-                self.effects.writes |= self._variables.refer(target.value).parameters
+                self.effects.writes |= self._variables.holding_of(target.value).parameters
             elif isinstance(target, cst.Attribute):
                 self._set_attribute(target, value)
 
@@ -270,22 +168,22 @@ class _Reader:
             self._event(Action.EXPOSE, target, target.value)
         if name in ("data", "requires_grad"):
             self._write(target.value)
-        elif (old := self._variables.refer(target)).path:
+        elif (old := self._variables.holding_of(target)).path:
             self.effects.writes |= old.parameters
 
     # Gradients
 
     def _event(
-        self, action: Action, node: cst.CSTNode, of: cst.BaseExpression | Reference, is_step: bool = False
+        self, action: Action, node: cst.CSTNode, of: cst.BaseExpression | Holding, is_step: bool = False
     ) -> None:
         branches: set[cst.CSTNode] = set()
         for part in (*self._calls, node):
             branches |= self._project.source_of(part).branches_around(part)
         event = Event(action, UNKNOWN, node, frozenset(branches), tuple(self._calls))
-        if isinstance(of, Reference):
+        if isinstance(of, Holding):
             self.effects.events.append(replace(event, target=of))
             return
-        target = self._variables.refer(of)
+        target = self._variables.holding_of(of)
         if not target.parameters and target.role is Role.OTHER:
             target = UNKNOWN  # it has gradients or steps them, so the run has missed what it holds
         # The same text need not be the same object in two calls of one helper, or in two rounds of a loop.
@@ -302,7 +200,7 @@ class _Reader:
         owner = syntax.receiver(call)
         self._visit_all(call.args)
         self._load_path(owner or call.func)
-        called = self._variables.refer(call.func)
+        called = self._variables.holding_of(call.func)
         if called.role is Role.NETWORK:
             self.effects.reads |= called.parameters
             self.effects.draws = True
@@ -312,7 +210,7 @@ class _Reader:
     def _training_call(self, call: cst.Call) -> bool:
         """A method of an optimizer, a scheduler or a scaler."""
         owner, name = syntax.receiver(call), syntax.callee(call)
-        receiver = self._variables.refer(owner) if owner else UNKNOWN
+        receiver = self._variables.holding_of(owner) if owner else UNKNOWN
         if owner is None or receiver.role not in (Role.OPTIMIZER, Role.SCHEDULER, Role.SCALER):
             return False
         self.effects.reads |= receiver.parameters if name != "zero_grad" else set()
@@ -359,10 +257,10 @@ class _Reader:
         bound = {}
         for parameter in syntax.parameter_nodes(function):
             given = uses.arguments_for(self._project, parameter, uses.Use(call, tuple(call.args)))
-            references = [outer.refer(argument.value) for argument in given]
+            holdings = [outer.holding_of(argument.value) for argument in given]
             if not given and defined.class_of_self(self._project, parameter):
-                references = [outer.refer(syntax.receiver(call) or call.func)]
-            bound[parameter.name.value] = references[0] if len(references) == 1 else joined(references)
+                holdings = [outer.holding_of(syntax.receiver(call) or call.func)]
+            bound[parameter.name.value] = holdings[0] if len(holdings) == 1 else joined(holdings)
         # What the function does to an argument is done to the caller's variable.
         if _changes_an_argument(self._project, function):
             self.effects.stores.update(filter(None, (self._place(argument.value) for argument in call.args)))
@@ -401,8 +299,8 @@ class _Reader:
         self.effects.draws |= name.rstrip("_") in operations.RANDOM
         if subject is None:
             return
-        self.effects.reads |= self._variables.refer(subject).parameters
-        if name == "requires_grad_" and self._variables.refer(subject).at_most:
+        self.effects.reads |= self._variables.holding_of(subject).parameters
+        if name == "requires_grad_" and self._variables.holding_of(subject).at_most:
             self._event(Action.EXPOSE, call, subject)
         if syntax.is_in_place(call):
             self._write(subject)
@@ -421,7 +319,7 @@ class _Reader:
 
     def _method(self, call: cst.Call, owner: cst.BaseExpression) -> None:
         """Of an installed class, or of a container."""
-        receiver = self._variables.refer(owner)
+        receiver = self._variables.holding_of(owner)
         name = syntax.callee(call)
         self.effects.reads |= receiver.at_most
         if name in ("train", "eval", "load_state_dict", "step"):
@@ -437,12 +335,12 @@ class _Reader:
     def _hand_over(self, call: cst.Call, given: list[cst.BaseExpression]) -> None:
         self.effects.draws = True
         for expression in given:
-            reference = self._variables.refer(expression)
+            holding = self._variables.holding_of(expression)
             if isinstance(expression, cst.Lambda):
                 continue
-            self.effects.writes |= reference.parameters
-            if reference.parameters and reference.shows_gradients:
-                self._event(Action.EXPOSE, call, reference)
+            self.effects.writes |= holding.parameters
+            if holding.parameters and holding.shows_gradients:
+                self._event(Action.EXPOSE, call, holding)
 
     def _anything(self, call: cst.Call) -> None:
         self.effects.reads |= EVERY
@@ -480,32 +378,3 @@ def _changes_an_argument(project: Project, function: Function) -> bool:
         if syntax.is_in_place(call) or syntax.callee(call) in operations.ADD_ONE | operations.ADD_MANY:
             changed += filter(None, [syntax.receiver(call)])
     return any(syntax.base_name(target) in syntax.parameters(function) for target in changed)
-
-
-def stepped_by(project: Project, call: cst.Call) -> cst.BaseExpression | None:
-    """The optimizer, if the source leaves open that a call is an optimizer's step."""
-    owner = syntax.receiver(call)
-    if owner is None or syntax.callee(call) != "step":
-        return None
-    kinds = {_kind_built(project, value) for value in values(project, owner)} - {"None"}
-    if call.args and any(kind.endswith("GradScaler") for kind in kinds):
-        return call.args[0].value
-    if kinds and all(".lr_scheduler." in kind or kind == "project" for kind in kinds):
-        return None
-    # Environments and schedulers take arguments. An optimizer takes none but a closure.
-    is_torchs = any(kind.startswith("torch.optim.") and ".lr_scheduler." not in kind for kind in kinds)
-    return owner if is_torchs or not call.args or syntax.keyword(call, "closure") else None
-
-
-def _kind_built(project: Project, value: defined.Value) -> str:
-    """The installed class behind a value, or `project` for a class with no installed optimizer among its bases."""
-    if not isinstance(value, cst.Call | defined.Instance):
-        return "None" if isinstance(value, cst.Name) and value.value == "None" else ""
-    classes = defined.classes_of(project, value)
-    for own in classes:
-        for base in defined.bases(project, own):
-            if isinstance(base, defined.Installed) and base.name.startswith("torch.optim."):
-                return base.name
-    if classes or not isinstance(value, cst.Call):
-        return "project"
-    return defined.installed_name(project, value.func)

@@ -11,10 +11,13 @@ from typing import NamedTuple
 
 import libcst as cst
 
-from depinplace_codemods.analysis import cutting, flow, optimizers, uses
-from depinplace_codemods.analysis import definitions as defined
-from depinplace_codemods.analysis.effects import Action, Event, effects_of
-from depinplace_codemods.analysis.values import values
+from depinplace_codemods.analysis import flow
+from depinplace_codemods.analysis.names import definitions as defined
+from depinplace_codemods.analysis.names import mentions
+from depinplace_codemods.analysis.names.values import values
+from depinplace_codemods.analysis.training import cutting, optimizers
+from depinplace_codemods.analysis.training.effect_reader import effects_of
+from depinplace_codemods.analysis.training.effects import Action, Event
 from depinplace_codemods.edits import Obstacle, Splice
 from depinplace_codemods.facts.faults import Backward
 from depinplace_codemods.facts.training import Named, Names, Parameters, Role, Training
@@ -270,7 +273,7 @@ def _is_fixed_list(project: Project, node: cst.BaseExpression) -> bool:
             return all(_is_fixed_element(project, element) for element in node.elements)
         case cst.Name():
             made = list(defined.definitions(project, node))
-            is_changed = any(_may_grow(project, access) for access in uses.accesses(project, node))
+            is_changed = any(_may_grow(project, access) for access in mentions.accesses(project, node))
             return (
                 len(made) == 1
                 and isinstance(made[0], cst.BaseExpression)

@@ -12,9 +12,12 @@ from itertools import pairwise
 
 import libcst as cst
 
-from depinplace_codemods.analysis import flow, hooks, uses
-from depinplace_codemods.analysis.aliases import LOOP_ITEMS, Memory, State, Value, overlap
-from depinplace_codemods.analysis.behaviour import aliases_in, behaviour, keeps_to_itself
+from depinplace_codemods.analysis import flow
+from depinplace_codemods.analysis.memory import hooks
+from depinplace_codemods.analysis.memory.aliases import LOOP_ITEMS
+from depinplace_codemods.analysis.memory.behaviour import aliases_in, behaviour, keeps_to_itself
+from depinplace_codemods.analysis.memory.records import Memories, Memory, State, overlap
+from depinplace_codemods.analysis.names import uses
 from depinplace_codemods.edits import Obstacle
 from depinplace_codemods.facts.faults import Fault, Frame, Kind
 from depinplace_codemods.source import operations, syntax
@@ -113,7 +116,7 @@ class Sharing:
         return flag is not None and syntax.dotted(flag.value) == "True"
 
     def _in_hooks(
-        self, at: dict[cst.CSTNode, tuple[Value, State]], value: Value, write: cst.CSTNode
+        self, at: dict[cst.CSTNode, tuple[Memories, State]], value: Memories, write: cst.CSTNode
     ) -> Obstacle | None:
         """A hook sees what a layer is given and what it returns."""
         if self._fault.kind in _REFUSED or not hooks.any_keeps(self._project):
@@ -222,7 +225,7 @@ class Sharing:
         return self._callers_in_the_run(frames[1:], None, call) if is_operand else None
 
 
-def _names_for(value: Value, state: State, own: str | None) -> Iterator[str]:
+def _names_for(value: Memories, state: State, own: str | None) -> Iterator[str]:
     for name, held in state.names.items():
         if name != own and overlap(held, value):
             yield name

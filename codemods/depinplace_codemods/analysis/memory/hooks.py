@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import libcst as cst
 
-from depinplace_codemods.analysis import definitions as defined
-from depinplace_codemods.analysis.behaviour import aliases_in, calls_layer
-from depinplace_codemods.analysis.values import values
+from depinplace_codemods.analysis.memory.behaviour import aliases_in, calls_layer
+from depinplace_codemods.analysis.names import definitions as defined
+from depinplace_codemods.analysis.names.values import values
 from depinplace_codemods.source import syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.tree import Function, remembered
