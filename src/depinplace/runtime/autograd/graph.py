@@ -17,6 +17,10 @@ next_sequence_number: Callable[[], int] = private.fetch("_C._autograd._get_seque
 # Every node has the method, but only a newer torch declares it on the abstract `Node`.
 sequence_number: Callable[[Node], int] = private.method("_C._FunctionBase._sequence_nr")
 
+_ExpandBackward = private.fetch("_C._functions.ExpandBackward0")
+_shape_before_expand = private.getter("_C._functions.ExpandBackward0._saved_self_sym_sizes")
+_results_of_expand = private.optional("_C._functions.ExpandBackward0._input_metadata")  # not in an old torch
+
 
 def root_nodes(roots: Iterable[torch.Tensor]) -> list[Node]:
     return [root.grad_fn for root in roots if root.grad_fn is not None]
@@ -32,9 +36,10 @@ def first_child(node: Node) -> Node | None:
 
 def repeats_elements(node: Node) -> bool:
     """Whether the node is that of an `expand` whose result is larger than its operand."""
-    if node.name() != "ExpandBackward0" or not hasattr(node, "_input_metadata"):  # torch 2.3 lacks it
+    if _results_of_expand is None or not isinstance(node, _ExpandBackward):
         return False
-    return math.prod(node._input_metadata[0].shape) > math.prod(node._saved_self_sym_sizes)
+    (result,) = _results_of_expand.__get__(node)
+    return bool(math.prod(result.shape) > math.prod(_shape_before_expand(node)))
 
 
 def reachable(starts: Iterable[Node], descend: Callable[[Node], bool] = lambda node: True) -> list[Node]:

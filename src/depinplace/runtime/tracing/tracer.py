@@ -104,9 +104,8 @@ class Tracer:
         self._inspections = _INSPECTIONS if for_repair else 0
         self._paths_hit: set[CallPath] = set()
         self._writing: dict[int, _Writing] = {}  # by storage
-        self._resaved: dict[
-            int, weakref.ref[Saved]
-        ] = {}  # by storage: unpacked in a pass with `create_graph`
+        # By storage: what a pass with `create_graph` has unpacked, and may save again.
+        self._resaved: dict[int, weakref.ref[Saved]] = {}
         self._saves_until_sweep = _FEWEST_SAVES_BETWEEN_SWEEPS
 
     def pack(self, tensor: torch.Tensor, path: CallPath | None = None) -> Saved:
@@ -173,8 +172,8 @@ class Tracer:
     def _inherit_origin(self, saved: Saved) -> bool:
         """A backward with `create_graph` saves again what it unpacks. The first save is the one to repair."""
         reference = self._resaved.get(saved.key)
-        first = reference and reference()
-        if not first or engine.current_node() is None:
+        first = None if reference is None else reference()
+        if first is None or engine.current_node() is None:
             return False
         saved.path = first.path
         saved.inspection = first.inspection
