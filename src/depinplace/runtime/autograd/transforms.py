@@ -10,7 +10,8 @@ from depinplace.runtime.autograd import modes, private
 
 is_transformed: Callable[[torch.Tensor], bool] = private.fetch("_C._functorch.is_functorch_wrapped_tensor")
 _unwrap_once = private.fetch("_C._functorch.get_unwrapped")
-_is_batched_by_autograd = private.fetch("_C._functorch.is_legacy_batchedtensor")
+_dispatch_keys = private.fetch("_C._dispatch_keys")
+_BATCHED_BY_AUTOGRAD = private.fetch("_C._parse_dispatch_key")("Batched")
 _remove_batch_dimension = private.fetch("_remove_batch_dim")
 _below_autograd = private.fetch("_C._AutoDispatchBelowAutograd")
 
@@ -24,7 +25,7 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
 
 def plain_gradient(gradient: torch.Tensor) -> torch.Tensor:
     """All the values of a gradient that a pass returns. `is_grads_batched=True` has an older wrapper of its own."""
-    if _is_batched_by_autograd(gradient):
+    if _dispatch_keys(gradient).has(_BATCHED_BY_AUTOGRAD):
         return _remove_batch_dimension(gradient, level=1, batch_size=1, out_dim=0)
     return unwrapped(gradient)
 
