@@ -71,6 +71,10 @@ class Edit:
     shields: tuple[Unit, range] | None = field(default=None, compare=False)  # later writes there hit the copy
 
 
+def _lands_in(move: Move, other: Move) -> bool:
+    return other.first <= move.line <= other.last
+
+
 def clash(first: Change, second: Change) -> bool:
     if first.unit != second.unit or first == second:
         return False
@@ -78,7 +82,5 @@ def clash(first: Change, second: Change) -> bool:
         return first.line == second.line and first.start < second.end and second.start < first.end
     if isinstance(first, Move) and isinstance(second, Move):
         overlap = first.first <= second.last and second.first <= first.last
-        return (
-            overlap or first.first <= second.line <= first.last or second.first <= first.line <= second.last
-        )
+        return overlap or _lands_in(first, second) or _lands_in(second, first)
     return False

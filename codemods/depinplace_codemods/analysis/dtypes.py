@@ -189,19 +189,15 @@ class _Check:
 
 def _is_input(project: Project, expression: cst.BaseExpression) -> bool:
     """A script's variable, such as a batch from a loader."""
-    return (
-        isinstance(expression, cst.Name)
-        and project.source_of(expression).enclosing(expression, cst.ClassDef) is None
-    )
+    in_class = project.source_of(expression).enclosing(expression, cst.ClassDef)
+    return isinstance(expression, cst.Name) and in_class is None
 
 
 def _is_device(project: Project, expression: cst.BaseExpression) -> bool:
     if isinstance(expression, cst.Attribute) and expression.attr.value == "device":
         return True
     for value in defined.definitions(project, expression):
-        is_made = (
-            isinstance(value, cst.Call) and defined.installed_name(project, value.func) == "torch.device"
-        )
-        if not is_made and not isinstance(value, cst.BaseString):
+        maker = defined.installed_name(project, value.func) if isinstance(value, cst.Call) else ""
+        if maker != "torch.device" and not isinstance(value, cst.BaseString):
             return False
     return True

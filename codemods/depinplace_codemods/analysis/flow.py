@@ -170,12 +170,8 @@ def _handler_reading(source: Tree, start: cst.CSTNode, name: str) -> cst.CSTNode
     """An exception may skip any binding, and so reach the handlers or the code below them."""
     for around in source.statements_around(start):
         if isinstance(around, cst.Try | cst.TryStar):
-            for part in (
-                *around.handlers,
-                around.orelse,
-                around.finalbody,
-                *statements_after(source, around),
-            ):
+            later = statements_after(source, around)
+            for part in (*around.handlers, around.orelse, around.finalbody, *later):
                 if part is not None and name in reads(source, part):
                     return part
     return None

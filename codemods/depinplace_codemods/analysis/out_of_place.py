@@ -16,40 +16,11 @@ from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
 
-_PRECEDENCE = {
-    "|": 1,
-    "^": 2,
-    "&": 3,
-    "<<": 4,
-    ">>": 4,
-    "+": 5,
-    "-": 5,
-    "*": 6,
-    "/": 6,
-    "//": 6,
-    "%": 6,
-    "@": 6,
-    "**": 8,
-}
+_BY_PRECEDENCE = ("|", "^", "&", "<< >>", "+ -", "* / // % @", "**")
+_PRECEDENCE = {symbol: level for level, symbols in enumerate(_BY_PRECEDENCE) for symbol in symbols.split()}
 _LOOSER_THAN_ANY = (
-    cst.IfExp,
-    cst.Lambda,
-    cst.BooleanOperation,
-    cst.Comparison,
-    cst.Tuple,
-    cst.NamedExpr,
-    cst.Yield,
+    cst.IfExp | cst.Lambda | cst.BooleanOperation | cst.Comparison | cst.Tuple | cst.NamedExpr | cst.Yield
 )
-# Their results have the dtype of the tensor that they work on, whatever else they are given.
-_NEVER_PROMOTE = {
-    "masked_fill",
-    "index_fill",
-    "index_copy",
-    "index_put",
-    "masked_scatter",
-    "scatter",
-    "scatter_add",
-}
 
 
 class Spelling(NamedTuple):
@@ -125,13 +96,7 @@ def without_underscore(fault: Fault, project: Project, call: cst.Call) -> Spelli
     """None unless the call has a twin that is known to compute the same."""
     source = project.source_of(call)
     twin, target = syntax.callee(call)[:-1], syntax.subject(call)
-    has_twin = twin in operations.NEW_TENSOR - operations.FACTORIES or twin in operations.VIEWS
-    if (
-        not has_twin
-        or twin in ("bernoulli", "detach")
-        or target is None
-        or not isinstance(call.func, cst.Attribute)
-    ):
+    if twin not in operations.TWINS or target is None or not isinstance(call.func, cst.Attribute):
         return None
     renamed = source.replace(call.func.attr, twin)
     obstacle = None
@@ -141,16 +106,16 @@ def without_underscore(fault: Fault, project: Project, call: cst.Call) -> Spelli
     operands = [argument.value for argument in call.args if argument.value is not target]
     if twin in operations.COMPARISONS:
         cast_rank: Rank | None = Rank.OUT_OF_PLACE
-    elif twin in _NEVER_PROMOTE | operations.VIEWS:
+    elif twin in operations.NEVER_PROMOTE | operations.VIEWS:
         cast_rank = None
     else:
         cast_rank = _cast_rank(fault, project, target, operands)
     if cast_rank is None:
         return Spelling((renamed,), Rank.OUT_OF_PLACE, obstacle)
     name = syntax.base_name(target)
-    return (
-        Spelling((renamed, source.suffix(call, f".to({name}.dtype)")), cast_rank, obstacle) if name else None
-    )
+    if name is None:
+        return None
+    return Spelling((renamed, source.suffix(call, f".to({name}.dtype)")), cast_rank, obstacle)
 
 
 def using_result(

@@ -18,6 +18,15 @@ from depinplace_codemods.source.tree import Function, remembered_or
 _GIVE_TENSORS = (
     operations.NEW_TENSOR | operations.VIEWS | {"Parameter", "Variable", "dropout", "einsum", "Tensor"}
 )
+_TAKE_OTHER_THINGS = operations.FACTORIES | {
+    "cat",
+    "concat",
+    "concatenate",
+    "stack",
+    "hstack",
+    "vstack",
+    "pow",
+}
 
 
 def is_tensor(project: Project, expression: cst.BaseExpression) -> bool:
@@ -30,13 +39,10 @@ def is_tensor(project: Project, expression: cst.BaseExpression) -> bool:
 
 @remembered_or(True)  # `x = f(x)` is a tensor if all the other definitions of `x` are
 def is_made_as_tensor(project: Project, expression: cst.BaseExpression) -> bool:
-    if isinstance(expression, cst.Name):
-        nearest = flow.definition(project.source_of(expression), expression, expression.value)
-        if (
-            nearest
-            and not project.source_of(expression).loops_around(expression)
-            and _is_whole(project, nearest[1])
-        ):
+    source = project.source_of(expression)
+    if isinstance(expression, cst.Name) and not source.loops_around(expression):
+        nearest = flow.definition(source, expression, expression.value)
+        if nearest and _is_whole(project, nearest[1]):
             return is_made_as_tensor(project, nearest[1])
     return all(_makes_tensor(project, value) for value in values(project, expression))
 
@@ -147,16 +153,7 @@ def _is_torchs_operation(project: Project, function: Value) -> bool:
         return bool(names - {"Identity"} - operations.RECURRENT_LAYERS)
     if not isinstance(function, Installed) or not is_torch(function):
         return False
-    takes_other_things = operations.FACTORIES | {
-        "cat",
-        "concat",
-        "concatenate",
-        "stack",
-        "hstack",
-        "vstack",
-        "pow",
-    }
-    return syntax.last_name(function.name) in operations.NEW_TENSOR - takes_other_things
+    return syntax.last_name(function.name) in operations.NEW_TENSOR - _TAKE_OTHER_THINGS
 
 
 def _needs_tensor_for(project: Project, function: Function, argument: cst.Arg, use: Use) -> bool:
@@ -180,9 +177,9 @@ def _is_used_as_tensor(project: Project, expression: cst.BaseExpression) -> bool
     for statement in [own, *flow.earlier_statements(source, expression)]:
         if statement is not own and flow.assigns(source, statement, name):
             return False
-        for node in (
-            source.find(statement, type(expression)) if isinstance(statement, cst.SimpleStatementLine) else ()
-        ):
+        if not isinstance(statement, cst.SimpleStatementLine):
+            continue
+        for node in source.find(statement, type(expression)):
             is_sure = source.branches_around(node) <= source.branches_around(expression)
             if is_sure and syntax.dotted(node) == name and _must_be_tensor(project, node):
                 return True

@@ -26,6 +26,9 @@ class Kind(str, Enum):
     UNTRACED = "untraced-fault"
 
 
+REFUSED_WRITES = (Kind.LEAF, Kind.VIEW, Kind.EXPANDED)  # whose reference is a write that autograd follows
+
+
 @dataclass(frozen=True)
 class Frame:
     """A frame of the user's code.
@@ -106,9 +109,7 @@ class Fault:
     count: int = 1
     gradient_error: float | None = None  # for a silent fault: how far off the gradients are
     bridged: bool = True  # False if the run could not get the reference gradients past this fault
-    graph_was_freed: bool = (
-        False  # so the error that the user saw is "backward through the graph a second time"
-    )
+    graph_was_freed: bool = False  # so the user saw "backward through the graph a second time"
     origin: Stack = ()  # where an inference tensor was made
     other_splits: tuple[Stack, ...] = ()  # of the same storage, whose pieces were alive at the write
     only_on_gpu: bool = False  # the CPU's version of the operation does not save the tensor

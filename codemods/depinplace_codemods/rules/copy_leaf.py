@@ -23,8 +23,9 @@ def copy_leaf(fault: Fault, project: Project) -> Iterator[Edit]:
     for frame in fault.written:
         source = project[frame.site.unit]
         write = source.first_node_at(frame.site)
-        for name in sorted(frame.holders or ()) if write else ():
-            assert write is not None
+        if write is None:
+            continue
+        for name in sorted(frame.holders or ()):
             if changes := _copy(source, write, name, frame):
                 description = f"write to a differentiable copy of `{name}`"
                 yield Edit(changes, description, Rank.COPY, _HOLDS, _needs_leaf(project, write, name))
@@ -54,9 +55,8 @@ def _copy(source: Source, write: cst.CSTNode, name: str, frame: Frame) -> tuple[
         if not isinstance(statement, cst.SimpleStatementLine):
             continue
         bound = {syntax.dotted(target): value for target, value in syntax.bindings(statement)}
-        is_about_name = (
-            name in bound or name in flow.reads(source, statement) or f"{name}.requires_grad" in bound
-        )
+        mentioned = {*bound, *flow.reads(source, statement)}
+        is_about_name = name in mentioned or f"{name}.requires_grad" in mentioned
         if is_about_name and _switches_gradient_on(source, statement):
             if name in bound:
                 return source.call_method(bound[name], "clone()")

@@ -29,11 +29,8 @@ def copy_operand(fault: Fault, project: Project) -> Iterator[Edit]:
         source = project[frame.site.unit]
         nodes = [node for node in source.nodes_at(frame.site) if isinstance(node, _OPERATIONS)]
         is_exact = frame.site.column is not None
-        if (
-            is_exact
-            and frame.site.span in write_sites
-            and not (depth == 0 and nodes and _writes_itself(nodes[0]))
-        ):
+        is_the_write = depth == 0 and nodes and _writes_itself(nodes[0])
+        if is_exact and frame.site.span in write_sites and not is_the_write:
             return  # the write is inside this call, and a copy of its argument would hide it
         operands: dict[cst.BaseExpression, cst.CSTNode] = {}
         for node in nodes:
@@ -57,9 +54,8 @@ def _in_frame(
     is_update = fault.write is not None and fault.write.is_update
     may_guess = depth == 0 and not fault.saved_result and not is_update
     for operand, node in operands.items():
-        is_unnamed = isinstance(syntax.base(operand), cst.Call) or (
-            frame.holders is None and _may_be_tensor(operand)
-        )
+        is_unnamed = isinstance(syntax.base(operand), cst.Call)
+        is_unnamed |= frame.holders is None and _may_be_tensor(operand)
         if _wraps_array(operand) or (may_guess and is_unnamed):
             yield _edit(project, {operand: node}, holders, Rank.LIKELY_COPY)
 
@@ -148,9 +144,8 @@ def _writes_itself(node: cst.CSTNode) -> bool:
 
 
 def _only_views(node: cst.CSTNode) -> bool:
-    return (
-        isinstance(node, cst.BaseExpression) and syntax.viewed(node) is not None and not _writes_itself(node)
-    )
+    is_view = isinstance(node, cst.BaseExpression) and syntax.viewed(node) is not None
+    return is_view and not _writes_itself(node)
 
 
 def _wraps_array(operand: cst.BaseExpression | None) -> bool:
@@ -214,31 +209,33 @@ def _at_definition(fault: Fault, project: Project, operand: cst.BaseExpression, 
     source = project.source_of(operand)
     name = syntax.base_name(operand)
     made = flow.definition(source, operand, name) if name else None
+    if name is None or made is None:
+        return
+    definition, view = made
+    if not isinstance(view, cst.Subscript) or not syntax.has_slice(view):
+        return
+    block = source.block_of(definition)
+    write = _statement_in(project, fault, block)
     if (
-        name is None
-        or made is None
-        or not isinstance(made[1], cst.Subscript)
-        or not syntax.has_slice(made[1])
+        write is None
+        or block.index(write) <= block.index(definition)
+        or sharing.reader_of(project, write, name)
     ):
         return
-    block = source.block_of(made[0])
-    write = _statement_in(project, fault, block)
-    if write is None or block.index(write) <= block.index(made[0]) or sharing.reader_of(project, write, name):
-        return
-    for statement in block[block.index(made[0]) + 1 : block.index(write) + 1]:
+    for statement in block[block.index(definition) + 1 : block.index(write) + 1]:
         if statement is not write and not _only_computes(project, statement):
             return
         reads = [node for node in source.find(statement, cst.Name) if node.value == name]
         if not all(_is_used_up(project, node) and not defined.is_target(source, node) for node in reads):
             return
     holds = f"`{name}` is only computed with, before the write"
-    changes = source.call_method(made[1], "clone()")
+    changes = source.call_method(view, "clone()")
     yield Edit(
         changes,
         f"make `{name}` a copy instead of a view",
         rank,
         holds,
-        loops=len(source.loops_around(made[1])),
+        loops=len(source.loops_around(view)),
     )
 
 

@@ -23,7 +23,7 @@ from depinplace_codemods.source.spelling import Source
 from depinplace_codemods.source.tree import Function
 
 _HOLDS = "the result is a new tensor on every path, and is copied before anything else holds it"
-_HOLDS_FOR_EXPANDED = "PyTorch refuses a write to the expanded tensor, so nothing can have relied on it"
+_HOLDS_FOR_EXPANDED = "PyTorch refuses the write to the expanded tensor, and the copy has the same values"
 
 
 def copy_result(fault: Fault, project: Project) -> Iterator[Edit]:

@@ -17,6 +17,7 @@ from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
 
+_WITHOUT_GRADIENT = operations.METADATA | {"detach", "data", "item"}
 _NOTE = "The gradient that went through {names} is dropped. No optimizer steps it, and nothing reads it."
 
 
@@ -74,17 +75,15 @@ def _has_optional_part(project: Project, entries: Sequence[cst.BaseExpression]) 
     for entry in entries:
         source = project.source_of(entry)
         name = syntax.dotted(entry) or ""
-        made = flow.definition(source, entry, name)
-        is_argument = any(isinstance(value, cst.Param) for value in defined.definitions(project, entry))
-        if (
-            made is None
-            and not is_argument
-            and "." not in name
-            and len(defined.definitions(project, entry)) > 1
-        ):
-            return Obstacle(f"`{name}` is made in more than one way", source.site_of(entry))
-        if made is not None and source.find(made[1], (cst.IfExp, cst.BooleanOperation)):
-            return Obstacle(f"`{name}` is made in more than one way", source.site_of(made[0]))
+        reason = f"`{name}` is made in more than one way"
+        if made := flow.definition(source, entry, name):
+            statement, value = made
+            if source.find(value, (cst.IfExp, cst.BooleanOperation)):
+                return Obstacle(reason, source.site_of(statement))
+        elif isinstance(entry, cst.Name):
+            ways = defined.definitions(project, entry)
+            if len(ways) > 1 and not any(isinstance(way, cst.Param) for way in ways):
+                return Obstacle(reason, source.site_of(entry))
     return None
 
 
@@ -128,12 +127,7 @@ def _entries(source: Source, call: cst.Call, foreign: frozenset[str]) -> Iterato
 def _passes_gradient(source: Source, node: cst.BaseExpression) -> bool:
     parent = source.parent(node)
     if isinstance(parent, cst.Attribute):
-        return parent.attr is not node and parent.attr.value not in {
-            "detach",
-            "data",
-            "item",
-            *operations.METADATA,
-        }
+        return parent.attr is not node and parent.attr.value not in _WITHOUT_GRADIENT
     if isinstance(parent, cst.Arg):
         call = source.parent(parent)
         takes_only_shape = isinstance(call, cst.Call) and syntax.callee(call) in operations.LIKE

@@ -68,11 +68,8 @@ def _is_cleared(block: Block, limit: Limit) -> bool:
     """Whether the gradients are sure to be None where the backward call stood, so that they may be assigned."""
     own_branches = block.source.branches_around(block.statements[block.backward])
     for event in reversed(total(block.effects[: block.backward]).events):
-        if (
-            event.action is Action.CLEAR
-            and event.target.is_whole
-            and limit.parameters <= event.target.parameters
-        ):
+        covers_all = event.target.is_whole and limit.parameters <= event.target.parameters
+        if event.action is Action.CLEAR and covers_all:
             return event.branches <= own_branches and isinstance(event.node, cst.Call) and not event.node.args
         if overlap(event.target.at_most, limit.parameters) and event.action is not Action.CLEAR:
             return False

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TypeGuard
 
 import libcst as cst
 
@@ -55,8 +56,7 @@ class _BackwardFirst:
         block = self._block
         last = block.statements[max(self._passes)]
         changes = self._whole_statements()
-        if changes is None and len(self._passes) == 1 and _is_plain_if(self._source, last):
-            assert isinstance(last, cst.If)
+        if changes is None and len(self._passes) == 1 and _is_plain_if(last):
             changes = self._out_of_branch(last)
         if changes is None or (self._is_limited and not self._limits):
             return
@@ -115,8 +115,7 @@ class _BackwardFirst:
         write = block.statements[block.write]
         if block.effects[block.write].commutes_with(carried):
             return ordering.brought_up(self._source, block.statements, moved, block.write)
-        if _is_plain_if(self._source, write) and len(moved) == max(moved) - block.write:
-            assert isinstance(write, cst.If)
+        if _is_plain_if(write) and len(moved) == max(moved) - block.write:
             return self._into_branch(write, carried, block.statements[max(moved)])
         return None
 
@@ -154,12 +153,10 @@ class _BackwardFirst:
         return header, source.move(head, write, before=True)
 
 
-def _is_plain_if(source: Source, statement: Statement) -> bool:
-    return (
-        isinstance(statement, cst.If)
-        and not statement.orelse
-        and isinstance(statement.body, cst.IndentedBlock)
-    )
+def _is_plain_if(statement: Statement) -> TypeGuard[cst.If]:
+    if not isinstance(statement, cst.If):
+        return False
+    return not statement.orelse and isinstance(statement.body, cst.IndentedBlock)
 
 
 def _header(source: Source, branch: cst.If) -> tuple[str, ...]:
@@ -218,12 +215,10 @@ def _swap_obstacle(block: Block, earlier: Effects, later: Effects) -> Obstacle |
             return Obstacle("this may use gradients from the other loss", block.project.site_of(use.node))
     stepped = {key for use in (earlier | later).does(Action.USE) for key in use.target.at_most}
     for effects, other in ((earlier, later), (later, earlier)):
-        own = {key for use in effects.does(Action.USE) for key in use.target.at_most}
-        for clear in effects.does(Action.CLEAR) if other.does(Action.ADD) else ():
-            if not clear.target.at_most <= own | stepped:
-                return Obstacle(
-                    "this may clear gradients that another step wants", block.project.site_of(clear.node)
-                )
+        for clear in effects.does(Action.CLEAR):
+            if other.does(Action.ADD) and not clear.target.at_most <= stepped:
+                reason = "this may clear gradients that another step wants"
+                return Obstacle(reason, block.project.site_of(clear.node))
     last_use = later.does(Action.USE)[-1]
     end = last_use.calls[0] if last_use.calls else last_use.node
     for use in cutting.uses_of_leftovers(block.project, block.facts, block.names, end):

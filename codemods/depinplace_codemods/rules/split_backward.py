@@ -37,20 +37,17 @@ def split_backward(fault: Fault, project: Project) -> Iterator[Edit]:
         is_steady = block.effects_of(late).commutes_with(total(block.effects[summed_at + 1 : block.backward]))
         if not is_ready or not is_steady or source.find(summed, cst.Call):
             continue
-        rest = (
-            source.replace_span(source.outer_start(loss), source.outer_end(loss), source.operand(late)) or ()
-        )
+        rest = source.replace_span(source.outer_start(loss), source.outer_end(loss), source.operand(late))
         write = block.statements[block.write]
         moves = [source.move([block.statements[index]], write, before=True) for index in clearing]
         for options in ("", "retain_graph=True"):
             code = f"{source.operand(early)}.backward({options})"
-            first = (
-                source.lines_after(block.statements[clearing[-1]], code)
-                if clearing
-                else source.lines_before(write, code)
-            )
+            if clearing:
+                first = source.lines_after(block.statements[clearing[-1]], code)
+            else:
+                first = source.lines_before(write, code)
             yield Edit(
-                (*moves, first, *rest),
+                (*moves, first, *(rest or ())),
                 f"backpropagate `{source.code(early)}` before the write",
                 Rank.SPLIT_BACKWARD,
                 _HOLDS,

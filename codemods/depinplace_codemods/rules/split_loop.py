@@ -20,6 +20,7 @@ from depinplace_codemods.ranks import Rank
 from depinplace_codemods.source import syntax
 from depinplace_codemods.source.project import Project
 
+_STORES = ("list", "tuple", "dict", "sorted", "deque", "OrderedDict", "ModuleList", "ModuleDict")
 _HOLDS = "the two halves of the loop share no variable, and the first reads no parameter"
 
 
@@ -74,24 +75,17 @@ def _can_run_twice(project: Project, iterated: cst.BaseExpression) -> bool:
         if name in ("zip", "enumerate", "reversed"):
             return all(_can_run_twice(project, argument.value) for argument in iterated.args)
         return name in ("range", "items", "values", "keys")
-    for value in values(project, iterated):
-        is_lazy = isinstance(value, cst.Call) and syntax.callee(value) in (
-            "zip",
-            "iter",
-            "chain",
-            "enumerate",
-            "reversed",
-        )
-        if is_lazy or isinstance(value, cst.GeneratorExp):
-            return False
-        if (
-            not is_container(project, value)
-            and not isinstance(value, cst.AugAssign)
-            and not _is_tensor_call(project, value)
-        ):
-            return False
-    return True
+    return all(_is_stored(project, value) for value in values(project, iterated))
 
 
-def _is_tensor_call(project: Project, value: defined.Value) -> bool:
+def _is_stored(project: Project, value: defined.Value) -> bool:
+    """Whether a value holds its items, where an iterator makes them as it goes."""
+    if isinstance(value, cst.AugAssign):
+        return True  # it stays what it was
+    if is_container(project, value):
+        return not isinstance(value, cst.GeneratorExp | cst.Call) or _builds_store(value)
     return isinstance(value, cst.BaseExpression) and tensors.is_made_as_tensor(project, value)
+
+
+def _builds_store(value: cst.BaseExpression) -> bool:
+    return isinstance(value, cst.Call) and syntax.callee(value) in _STORES

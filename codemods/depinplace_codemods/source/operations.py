@@ -68,6 +68,10 @@ NUMBERS = _names("item tolist")
 # The result has the dtype bool, where the in-place form keeps the target's.
 COMPARISONS = _names("eq ge gt le logical_and logical_not logical_or logical_xor lt ne")
 TENSOR_METHODS = NEW_TENSOR | VIEWS | METADATA | NUMBERS
+# `x.name(...)` computes what `x.name_(...)` does. `bernoulli_` takes its probability from elsewhere.
+TWINS = (NEW_TENSOR | VIEWS) - FACTORIES - _names("bernoulli detach")
+# Their results have the dtype of the tensor that they work on, whatever else they are given.
+NEVER_PROMOTE = _names("index_copy index_fill index_put masked_fill masked_scatter scatter scatter_add")
 
 # In-place methods with no twin above. Like the others, they keep none of their arguments.
 ONLY_IN_PLACE = _names("""

@@ -94,6 +94,10 @@ class Project:
         """The sources that hold a word, and in which the regular expression matches."""
         return [self[unit] for unit in self.units_matching(word, pattern)]
 
+    def loaded_with(self, word: str, pattern: str = "") -> list[Source]:
+        """As `mentioning`, among the sources that the program imported or ran."""
+        return [self[unit] for unit in self.units_matching(word, pattern) if unit in self.loaded]
+
     def may_import(self, home: Unit, word: str) -> list[Source]:
         """The other sources that hold a word, and may get it from `home`: at once, or through each other."""
         reached = {home}

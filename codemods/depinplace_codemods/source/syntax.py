@@ -49,11 +49,8 @@ def is_in_place(call: cst.Call) -> bool:
 def is_constant(node: cst.CSTNode) -> bool:
     if isinstance(node, cst.UnaryOperation):
         return is_constant(node.expression)
-    return isinstance(node, cst.BaseNumber | cst.BaseString | cst.Ellipsis) or dotted(node) in (
-        "None",
-        "True",
-        "False",
-    )
+    is_literal = isinstance(node, cst.BaseNumber | cst.BaseString | cst.Ellipsis)
+    return is_literal or dotted(node) in ("None", "True", "False")
 
 
 def subject(call: cst.Call) -> cst.BaseExpression | None:
@@ -133,9 +130,8 @@ def bindings(statement: cst.CSTNode) -> list[tuple[cst.BaseExpression, cst.BaseE
             pairs += bindings(small)
     elif isinstance(statement, cst.Assign):
         for assigned in statement.targets:
-            for left, right in paired(assigned.target, statement.value) or [
-                (assigned.target, statement.value)
-            ]:
+            sides = assigned.target, statement.value
+            for left, right in paired(*sides) or [sides]:
                 pairs += [(target, right) for target in targets(left)]
     return pairs
 

@@ -9,7 +9,7 @@ from depinplace.diagnosis.explanation import line_of
 from depinplace.repair.policy import Policy
 from depinplace_codemods import rules
 from depinplace_codemods.edits import Edit
-from depinplace_codemods.facts.faults import Fault
+from depinplace_codemods.facts.faults import REFUSED_WRITES, Fault
 from depinplace_codemods.source.project import Project
 
 Options = dict[Fault, list[Edit]]  # best first
@@ -59,6 +59,8 @@ class Offers:
                 options[fault] = [on_request(edit) for edit in preferred]
             elif line_of(fault) in self.inexact:
                 options[fault] = [_without_gradients(edit) for edit in edits if not edit.obstacle]
+            elif fault.kind in REFUSED_WRITES:
+                options[fault] = [edit for edit in edits if not edit.obstacle] + list(map(_unproved, edits))
             else:
                 options[fault] = [edit for edit in edits if not edit.obstacle]
         return options
@@ -102,6 +104,14 @@ def on_request(edit: Edit) -> Edit:
     reason = edit.obstacle.reason if edit.obstacle else "it gives other numbers"
     note = f"This may change the mathematics: {reason}."
     return replace(edit, safe=False, keeps_first_step=False, keeps_first_loss=False, holds="", note=note)
+
+
+def _unproved(edit: Edit) -> Edit:
+    """No wrapper gets past a write that PyTorch refuses. So an edit that matches on this run's path is offered."""
+    reason = (
+        edit.obstacle.reason if edit.obstacle else "its variables, or its results in another mode, differ"
+    )
+    return replace(edit, safe=False, holds="", note=f"This may change the program on other paths: {reason}.")
 
 
 def _without_gradients(edit: Edit) -> Edit:

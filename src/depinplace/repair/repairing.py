@@ -132,12 +132,9 @@ class Repairer:
         """Traces again with the library as the user's own code. Its files are edited only in the sandbox."""
         inside: dict[Fault, Site] = {}
         for fault in faults:
-            if (
-                fault.write
-                and fault.write.library
-                and not fault.write.is_update
-                and fault.kind is not Kind.STALE
-            ):
+            if fault.write is None or fault.write.is_update or fault.kind is Kind.STALE:
+                continue
+            if fault.write.library:
                 inside[fault] = fault.write.library
         if not inside:
             return

@@ -40,9 +40,8 @@ class Search:
         self._trials = 0
         self._is_reproducible = False
         self._progress = Progress([])
-        self._failed: set[tuple[Edit, bool]] = (
-            set()
-        )  # an edit may fail as a safe one and pass as an unsafe one
+        # An edit may fail as a safe one and pass as an unsafe one.
+        self._failed: set[tuple[Edit, bool]] = set()
         self.refuted: dict[Edit, str] = {}  # these run, and give other numbers
         self.rejections: dict[Hashable, str] = {}  # why the first edit for a fault was rejected
         self.gave_up = ""

@@ -45,7 +45,8 @@ class Aliases:
         self._run_scope(scope)
 
     def _run_scope(self, scope: Scope) -> None:
-        for parameter in syntax.parameter_nodes(scope) if isinstance(scope, Function) else ():
+        parameters = syntax.parameter_nodes(scope) if isinstance(scope, Function) else []
+        for parameter in parameters:
             is_self = parameter.name.value in ("self", "cls")
             self._bind(parameter.name, outside(parameter) if is_self else frozenset([Memory(parameter)]))
         if isinstance(scope, cst.Lambda):
@@ -91,8 +92,9 @@ class Aliases:
             case _:
                 for child in self._source.children(node):
                     self._run(child)
-        for states in self._in_try if self._state else ():
-            states.append(self._now)
+        if self._state is not None:  # an exception may come after any statement
+            for states in self._in_try:
+                states.append(self._state)
 
     @property
     def _now(self) -> State:
@@ -161,11 +163,10 @@ class Aliases:
         if statement.value is None:
             return
         self._value(statement.value)
-        lefts = (
-            [each.target for each in statement.targets]
-            if isinstance(statement, cst.Assign)
-            else [statement.target]
-        )
+        if isinstance(statement, cst.Assign):
+            lefts = [each.target for each in statement.targets]
+        else:
+            lefts = [statement.target]
         for left in lefts:
             for target, value in syntax.paired(left, statement.value) or [(left, statement.value)]:
                 self._unpack(target, value)
@@ -206,9 +207,8 @@ class Aliases:
             container = self._value(target.value)
             self.at[target] = container, self._now
             self.written |= container
-            if not syntax.has_slice(target) and not self._is_new_tensor(
-                container
-            ):  # a tensor copies the value
+            copies_value = syntax.has_slice(target) or self._is_new_tensor(container)
+            if not copies_value:
                 self._add(container, value, target)
         elif isinstance(target, cst.Attribute) and self._is_autograds_context(target.value):
             return
@@ -321,9 +321,8 @@ class Aliases:
                     node.target, value | self._now.names.get(syntax.dotted(node.target) or "", NOTHING)
                 )
                 return value
-        for child in self._source.find(
-            node, cst.Name
-        ):  # `yield`, `await`, and whatever else Python may learn
+        # `yield`, `await`, and whatever else Python may learn.
+        for child in self._source.find(node, cst.Name):
             self._escape(self._now.names.get(child.value, NOTHING), node)
         self._release_attributes(node)
         return outside(node)

@@ -23,6 +23,7 @@ from depinplace_codemods.analysis.names.values import (
     Member,
     constructors,
     is_layer,
+    is_partial,
     is_torch,
     members,
     values,
@@ -48,11 +49,8 @@ def behaviour(project: Project, call: cst.Call) -> Behaviour:
         return _of_operation(call, syntax.receiver(call))
     use = Use(call, tuple(call.args))
     owner = syntax.receiver(call)
-    if (
-        owner is not None
-        and syntax.callee(call) == "apply"
-        and (forwards := _custom_forwards(project, owner))
-    ):
+    is_apply = syntax.callee(call) == "apply"
+    if owner and is_apply and (forwards := _custom_forwards(project, owner)):
         return _joined(_of_function(project, forward, use) for forward in forwards)
     if defined.installed_name(project, call.func) == "torch.utils.checkpoint.checkpoint" and call.args:
         return of_callable(project, call.args[0].value, Use(call, tuple(call.args[1:])))
@@ -190,19 +188,18 @@ def _of_installed(function: Installed, use: Use) -> Behaviour:
         return Behaviour(returns=_given(use), results_differ=False)
     if package != "torch" or (name[:1].isupper() and name not in operations.NEW_TENSOR):
         return _unknown(use)
-    if (
-        syntax.callee(use.call) != name
-        and name not in operations.NEW_TENSOR - operations.FLAG_POSITION.keys()
-    ):
-        # A variable holds the function, so the call's own name says nothing about its flag.
-        may_write = name.endswith("_") or len(use.arguments) > 1
-        is_new = name in operations.NEW_TENSOR and not may_write
-        return Behaviour(
-            returns=frozenset() if is_new else _given(use), writes=_first(use) if may_write else frozenset()
-        )
     if syntax.callee(use.call) != name:
-        return _NEW_TENSOR
+        return _of_function_in_variable(name, use)
     return _of_operation(use.call, next(iter(_first(use)), None))
+
+
+def _of_function_in_variable(name: str, use: Use) -> Behaviour:
+    """`activation(x)`, where the call's own name says nothing about an `inplace` flag."""
+    if name in operations.NEW_TENSOR - operations.FLAG_POSITION.keys():
+        return _NEW_TENSOR
+    if name.endswith("_") or len(use.arguments) > 1:
+        return Behaviour(returns=_given(use), writes=_first(use))
+    return _NEW_TENSOR if name in operations.NEW_TENSOR else Behaviour(returns=_given(use))
 
 
 def _of_function(project: Project, function: Function, use: Use) -> Behaviour:
@@ -284,7 +281,7 @@ def _of_base(project: Project, base: Value, use: Use) -> Behaviour:
 
 def of_layer(project: Project, construction: cst.Call, use: Use, called: cst.BaseExpression) -> Behaviour:
     """Calling what `construction` builds."""
-    if construction.args and defined.installed_name(project, construction.func) == "functools.partial":
+    if is_partial(project, construction):
         if all(argument.keyword for argument in construction.args[1:]):
             arguments = (*use.arguments, *construction.args[1:])
             return of_callable(project, construction.args[0].value, Use(use.call, arguments))
@@ -416,8 +413,8 @@ def _as_in_the_run(
 @remembered
 def _classes_named(project: Project, name: str) -> list[cst.ClassDef]:
     found = []
-    for source in project.mentioning(name, rf"class\s+{name}\b"):
-        for occurrence in source.occurrences(name) if source.unit in project.loaded else ():
+    for source in project.loaded_with(name, rf"class\s+{name}\b"):
+        for occurrence in source.occurrences(name):
             own = source.parent(occurrence)
             if isinstance(own, cst.ClassDef) and _nearest_methods(project, own):
                 found.append(own)

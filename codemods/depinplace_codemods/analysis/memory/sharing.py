@@ -19,14 +19,13 @@ from depinplace_codemods.analysis.memory.behaviour import aliases_in, behaviour,
 from depinplace_codemods.analysis.memory.records import Memories, Memory, State, overlap
 from depinplace_codemods.analysis.names import uses
 from depinplace_codemods.edits import Obstacle
-from depinplace_codemods.facts.faults import Fault, Frame, Kind
+from depinplace_codemods.facts.faults import REFUSED_WRITES, Fault, Frame, Kind
 from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
 from depinplace_codemods.source.tree import Function
 
 HOLDS = "nothing else in the project can read the tensor that was written"
-_REFUSED = (Kind.LEAF, Kind.VIEW, Kind.EXPANDED)
 
 
 class Sharing:
@@ -98,14 +97,8 @@ class Sharing:
         for block in source.statements_around(write):
             if not isinstance(block, cst.With) or all(block in source.ancestors(each) for each in origins):
                 continue
-            for context in (item.item for item in block.items):
-                if (
-                    not isinstance(context, cst.Call)
-                    or syntax.callee(context) not in operations.KEEP_GRAD_MODE
-                ):
-                    return self._obstacle(
-                        "this may switch autograd off, and a copy would lose its graph", block
-                    )
+            if not all(_keeps_grad_mode(item.item) for item in block.items):
+                return self._obstacle("this may switch autograd off, and a copy would lose its graph", block)
         return None
 
     def _is_own_leaf(self, memory: Memory, own: str | None) -> bool:
@@ -119,7 +112,7 @@ class Sharing:
         self, at: dict[cst.CSTNode, tuple[Memories, State]], value: Memories, write: cst.CSTNode
     ) -> Obstacle | None:
         """A hook sees what a layer is given and what it returns."""
-        if self._fault.kind in _REFUSED or not hooks.any_keeps(self._project):
+        if self._fault.kind in REFUSED_WRITES or not hooks.any_keeps(self._project):
             return None  # where PyTorch refuses the write, no hook has ever seen it
         for node, (result, _) in at.items():
             if not isinstance(node, cst.Call):
@@ -212,17 +205,20 @@ class Sharing:
 
     def _operand_in_the_run(self, frames: Sequence[Frame], call: cst.BaseExpression) -> Obstacle | None:
         """The run may show that the saved result was an operand after all."""
-        for name in sorted(frames[0].names):
-            if name in flow.reads(self._project.source_of(call), call) and (
-                reader := reader_of(self._project, call, name)
-            ):
+        operands = frames[0].names & flow.reads(self._project.source_of(call), call)
+        for name in sorted(operands):
+            if reader := reader_of(self._project, call, name):
                 return self._obstacle(
                     f"`{name}` is the same tensor, and is read again", reader, is_reader=True
                 )
-        is_operand = (
-            isinstance(call, cst.Call) and bool(behaviour(self._project, call).returns) and frames[0].names
-        )
-        return self._callers_in_the_run(frames[1:], None, call) if is_operand else None
+        may_return_operand = isinstance(call, cst.Call) and behaviour(self._project, call).returns
+        if may_return_operand and frames[0].names:
+            return self._callers_in_the_run(frames[1:], None, call)
+        return None
+
+
+def _keeps_grad_mode(context: cst.BaseExpression) -> bool:
+    return isinstance(context, cst.Call) and syntax.callee(context) in operations.KEEP_GRAD_MODE
 
 
 def _names_for(value: Memories, state: State, own: str | None) -> Iterator[str]:
@@ -287,7 +283,9 @@ def _reader_elsewhere(project: Project, source: Source, name: str) -> cst.CSTNod
     for cell in project.other_cells(source.unit, name):
         if reader := flow.first_reader(cell, cell.module.body, name):
             return reader
-    for other in project.mentioning(name, rf"import\b[^\n]*\b{name}\b") if source.unit.cell is None else ():
+    if source.unit.cell is not None:
+        return None
+    for other in project.may_import(source.unit, name):
         for statement in other.find(other.module, cst.ImportFrom):
             module = "." * len(statement.relative) + (syntax.dotted(statement.module) or "")
             if name in flow.reads(other, statement) and source in project.modules(module, other.unit):

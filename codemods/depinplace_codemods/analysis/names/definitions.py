@@ -172,10 +172,9 @@ def is_target(source: Source, node: cst.CSTNode) -> bool:
 
 def _own_globals(project: Project, source: Source, name: str) -> list[Value]:
     scope = source.scopes.get(source.module)
-    values: list[Value] = []
-    for assignment in scope.assignments[name] if scope else ():
-        values += _assigned(project, assignment, name)
-    return values
+    if scope is None:
+        return []
+    return [value for assignment in scope.assignments[name] for value in _assigned(project, assignment, name)]
 
 
 def _star_imported(project: Project, source: Source, name: str, seen: set[Source]) -> list[Value]:
@@ -382,11 +381,8 @@ def _of_call(project: Project, call: cst.Call) -> list[Value] | None:
     owner = syntax.receiver(call)
     if owner is not None and syntax.callee(call) in operations.RETURN_SELF - {"apply"}:
         return None if syntax.callee(call) in operations.CASTS else [owner]
-    if (
-        owner is not None
-        and syntax.callee(call) in operations.TENSOR_METHODS
-        and not self_class(project, owner)
-    ):
+    is_on_tensor = owner is not None and not self_class(project, owner)
+    if is_on_tensor and syntax.callee(call) in operations.TENSOR_METHODS:
         return None
     functions = definitions(project, call.func)
     if call.args and any(is_wrapper(function) for function in functions):

@@ -68,7 +68,7 @@ def assignments(project: Project, name: str) -> list[cst.Call]:
     """The calls of `setattr` that may be given a name: by their own file, or by one that imports theirs."""
     quoting = _quoting(project, name)
     units = []
-    for unit in project.units_with("setattr") if quoting else ():
+    for unit in project.units_with("setattr"):
         if any(project.names_module(other, unit) for other in quoting):
             units.append(unit)
     return _calls_in(project, units, "setattr", name)

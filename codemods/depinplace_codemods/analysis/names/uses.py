@@ -17,6 +17,8 @@ from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.tree import Function, remembered, remembered_or
 
 _MOST_HOPS = 16
+_CALL_FIRST_ARGUMENT = ("functools.partial", "torch.utils.checkpoint.checkpoint")
+_KEEP_NOTHING = operations.INSPECTING_BUILTINS | {"super", "getattr"}
 _CARRYING = (
     *(cst.BaseElement, cst.BaseDictElement, cst.List, cst.Tuple, cst.Set, cst.Dict, cst.BaseComp),
     *(cst.IfExp, cst.BooleanOperation, cst.BinaryOperation),
@@ -55,11 +57,8 @@ def callers_outside(project: Project, function: Function, shields: Callable[[cst
     if not isinstance(owner, cst.ClassDef) or name not in ("__init__", "__call__", "forward"):
         uses = calls_of(project, references(project, function), shields)
         is_operator = name.startswith("__") and name.endswith("__")
-        if (
-            is_operator
-            or not project.can_read_all(name)
-            or not defined.has_plain_decorators(project, function)
-        ):
+        is_decorated = not defined.has_plain_decorators(project, function)
+        if is_operator or is_decorated or not project.can_read_all(name):
             uses.lost_at = uses.lost_at or function
         return uses
     built = _constructions(project, owner)
@@ -243,17 +242,11 @@ class _Follower:
             self.add(attribute_reads(project, "activation", None))
         elif name in operations.COLLECTIONS | operations.WRAPPERS:
             self.add([call])
-        elif (
-            installed in ("functools.partial", "torch.utils.checkpoint.checkpoint")
-            and argument is call.args[0]
-        ):
+        elif installed in _CALL_FIRST_ARGUMENT and argument is call.args[0]:
             self._found(call, call.args[1:])
             if name == "partial":
                 self.add([call])
-        elif installed.startswith("builtins.") and name in operations.INSPECTING_BUILTINS | {
-            "super",
-            "getattr",
-        }:
+        elif installed.startswith("builtins.") and name in _KEEP_NOTHING:
             return
         elif registered := reflection.registration(call):
             if argument.value is registered[1]:
@@ -267,11 +260,12 @@ class _Follower:
         owner = reflection.owner_of(call)
         if name is None:
             self._lose(call)
-        elif defined.self_class(self._project, owner):
+            return
+        if defined.self_class(self._project, owner):
             self._store_in_module(owner)
         else:
             self._store(owner)
-        self.add(attribute_reads(self._project, name, None) if name else ())
+        self.add(attribute_reads(self._project, name, None))
 
     def _follow_into(self, call: cst.Call, argument: cst.Arg) -> None:
         project = self._project
@@ -294,15 +288,11 @@ def arguments_for(project: Project, parameter: cst.Param, use: Use) -> list[cst.
 
 def _filled_in(project: Project, function: Function, call: cst.Call) -> int:
     """How many parameters the call gives no argument for: `self`, or the `ctx` of a custom Function."""
-    if (
-        syntax.callee(call) == "apply"
-        and isinstance(function, cst.FunctionDef)
-        and function.name.value == "forward"
-    ):
+    is_forward = isinstance(function, cst.FunctionDef) and function.name.value == "forward"
+    if is_forward and syntax.callee(call) == "apply":
         owner = project.source_of(function).scope(function)
-        return int(
-            not (isinstance(owner, cst.ClassDef) and defined.methods(project, [owner], "setup_context"))
-        )
+        takes_no_ctx = isinstance(owner, cst.ClassDef) and defined.methods(project, [owner], "setup_context")
+        return 0 if takes_no_ctx else 1
     if not defined.is_method(project, function):
         return 0
     owner_of_call = syntax.receiver(call)

@@ -62,11 +62,8 @@ def is_layer(project: Project, value: Value) -> bool:
     if not isinstance(value, cst.Call):
         return isinstance(value, defined.Instance)
     name = defined.installed_name(project, value.func)
-    is_torchs = (
-        name.startswith("torch.nn.")
-        and syntax.last_name(name)[:1].isupper()
-        and not name.endswith("Parameter")
-    )
+    is_class = syntax.last_name(name)[:1].isupper()
+    is_torchs = name.startswith("torch.nn.") and is_class and not name.endswith("Parameter")
     return is_torchs or bool(defined.classes_of(project, value))
 
 
@@ -146,9 +143,8 @@ def members(project: Project, container: Value) -> list[Member]:
     found = [Member(member.value, member.branches - own_branches) for member in found]
     if all(_loses_nothing(project, node) for node in _names_of(project, container)):
         return found
-    return [
-        Member(member.value, member.branches | {cst.Pass()}) for member in found
-    ]  # each on a branch of its own
+    # Any of them may be gone, so each gets a branch of its own.
+    return [Member(member.value, member.branches | {cst.Pass()}) for member in found]
 
 
 def _loses_nothing(project: Project, node: cst.CSTNode) -> bool:
@@ -294,15 +290,15 @@ def _addition(project: Project, node: cst.CSTNode) -> list[tuple[cst.BaseExpress
 def constructors(project: Project, call: cst.Call) -> Iterator[tuple[Value, list[cst.Arg]]]:
     """What a call may call, each with its arguments. A `partial` adds its own."""
     for value in values(project, call.func):
-        if (
-            isinstance(value, cst.Call)
-            and value.args
-            and defined.installed_name(project, value.func) == "functools.partial"
-        ):
+        if isinstance(value, cst.Call) and is_partial(project, value):
             for inner in values(project, value.args[0].value):
                 yield inner, [*call.args, *value.args[1:]]
         else:
             yield value, list(call.args)
+
+
+def is_partial(project: Project, call: cst.Call) -> bool:
+    return bool(call.args) and defined.installed_name(project, call.func) == "functools.partial"
 
 
 def is_torch(value: Value) -> bool:

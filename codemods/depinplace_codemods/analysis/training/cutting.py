@@ -59,9 +59,9 @@ def gradient_hook(project: Project) -> Obstacle | None:
     Edits that turn one pass into several, or into `autograd.grad`, need a program that has none.
     """
     for word in _HOOKING:
-        for unit in filter(project.loaded.__contains__, project.units_with(word)):
-            for name in project[unit].occurrences(word):
-                return Obstacle("a hook on gradients would run differently", project.site_of(name))
+        for source in project.loaded_with(word):
+            if names := source.occurrences(word):
+                return Obstacle("a hook on gradients would run differently", source.site_of(names[0]))
     return None
 
 
@@ -128,7 +128,7 @@ def open_steps(
 ) -> Iterator[tuple[cst.Call, cst.BaseExpression]]:
     """The steps of the program that may use the gradients of a backward call, each with its optimizer."""
     leading_here = _calls_leading_to(project, project.source_of(call).scope(call))
-    sources = {project[unit] for unit in project.units_with("step") if unit in project.loaded}
+    sources = set(project.loaded_with("step"))
     sources |= {project.source_of(node) for node in (call, *leading_here)}
     ordered = sorted(sources, key=lambda source: (source.unit.path, source.unit.cell or 0))
     for source in ordered:
@@ -159,10 +159,8 @@ def _unseen(
 
 def _is_scheduler(project: Project, names: Names, call: cst.Call, stepped: cst.BaseExpression) -> bool:
     """By what the run found under the same variable, or under an attribute of the same name."""
-    if (
-        Variables(project, names, project.source_of(call).scope(call)).holding_of(stepped).role
-        is Role.SCHEDULER
-    ):
+    variables = Variables(project, names, project.source_of(call).scope(call))
+    if variables.holding_of(stepped).role is Role.SCHEDULER:
         return True
     if not isinstance(stepped, cst.Attribute):
         return False
@@ -187,7 +185,9 @@ def _has_own_gradients(
         if not ours.isdisjoint(calls):
             return False
         has_backward |= any(syntax.callee(call) in BACKWARDS for call in calls)
-        for call in calls if isinstance(statement, cst.SimpleStatementLine) else ():
+        if not isinstance(statement, cst.SimpleStatementLine):
+            continue  # it may clear on one branch only
+        for call in calls:
             owner = syntax.receiver(call)
             if owner is None or syntax.callee(call) != "zero_grad":
                 continue
@@ -202,7 +202,9 @@ def _calls_leading_to(project: Project, scope: cst.CSTNode) -> list[cst.Call]:
     pending, seen = [scope], {scope}
     while pending:
         function = pending.pop()
-        for use in uses.callers(project, function).calls if isinstance(function, Function) else ():
+        if not isinstance(function, Function):
+            continue
+        for use in uses.callers(project, function).calls:
             found.append(use.call)
             caller = project.source_of(use.call).scope(use.call)
             if caller not in seen:

@@ -78,8 +78,8 @@ def limit(
 def _reentrant_checkpoint(project: Project) -> Obstacle | None:
     """It raises in a backward pass that has `inputs=`, and in `autograd.grad`."""
     for name in ("checkpoint", "checkpoint_sequential"):
-        for source in project.mentioning(name, rf"\b{name}\("):
-            for call in source.find(source.module, cst.Call) if source.unit in project.loaded else ():
+        for source in project.loaded_with(name, rf"\b{name}\("):
+            for call in source.find(source.module, cst.Call):
                 if defined.installed_name(project, call.func) != f"torch.utils.checkpoint.{name}":
                     continue
                 flag = syntax.keyword(call, "use_reentrant")
@@ -123,13 +123,12 @@ def _listed(parts: Sequence[_Part], may_be_frozen: bool) -> str:
     if all(part.role is Role.OPTIMIZER for part in parts):
         groups = " + ".join(f"{part.path}.param_groups" for part in parts)
         return f'[p for group in {groups} for p in group["params"]{condition}]'
-    items = [_items(part) for part in parts]
-    is_single = len(items) == 1 and items[0].startswith("*")
-    if may_be_frozen:
-        return f"[p for p in {items[0][1:] if is_single else '[' + ', '.join(items) + ']'}{condition}]"
-    if is_single:
-        return parts[0].path if parts[0].role is Role.PARAMETER_LIST else f"list({items[0][1:]})"
-    return f"[{', '.join(items)}]"
+    if len(parts) == 1 and parts[0].role is not Role.PARAMETER:
+        iterable = _items(parts[0]).removeprefix("*")
+        as_list = iterable if parts[0].role is Role.PARAMETER_LIST else f"list({iterable})"
+    else:
+        iterable = as_list = f"[{', '.join(map(_items, parts))}]"
+    return f"[p for p in {iterable}{condition}]" if may_be_frozen else as_list
 
 
 def _items(part: _Part) -> str:
@@ -273,13 +272,10 @@ def _is_fixed_list(project: Project, node: cst.BaseExpression) -> bool:
             return all(_is_fixed_element(project, element) for element in node.elements)
         case cst.Name():
             made = list(defined.definitions(project, node))
+            if len(made) != 1 or not isinstance(made[0], cst.BaseExpression):
+                return False
             is_changed = any(_may_grow(project, access) for access in mentions.accesses(project, node))
-            return (
-                len(made) == 1
-                and isinstance(made[0], cst.BaseExpression)
-                and not is_changed
-                and _is_fixed_list(project, made[0])
-            )
+            return not is_changed and _is_fixed_list(project, made[0])
     return False
 
 

@@ -30,9 +30,9 @@ def construction(project: Project, optimizer: Named) -> cst.Call | None:
 def unbuilt(project: Project, training: Training) -> list[cst.Call]:
     """The calls in the program's own files that build an optimizer, and did not run."""
     found = []
-    for unit in project.units_with("optim"):
-        for call in _constructions(project, project[unit]) if unit in project.loaded else ():
-            if (unit, project[unit].end(call)[0]) not in training.lines_built:
+    for source in project.loaded_with("optim"):
+        for call in _constructions(project, source):
+            if (source.unit, source.end(call)[0]) not in training.lines_built:
                 found.append(call)
     return found
 
@@ -92,9 +92,8 @@ def _optional_mentions(
     for part in parts:
         home = project.source_of(part)
         for node in home.find(part, cst.BaseExpression):
-            is_optional = (
-                home.scope(node) is not source.scope(built) or home.branches_around(node) - own_branches
-            )
+            is_elsewhere = home.scope(node) is not source.scope(built)
+            is_optional = is_elsewhere or home.branches_around(node) - own_branches
             if is_optional and _is_whole_path(home, node):
                 yield node
 
@@ -164,8 +163,7 @@ def may_tie(project: Project, names: Names) -> Obstacle | None:
     """Where a branch puts an existing network or parameter in the place of a new one."""
     words = {syntax.last_name(path) for path, named in names.items() if named.role in _HOLDING}
     for word in sorted(words):
-        for unit in filter(project.loaded.__contains__, project.units_with(word)):
-            source = project[unit]
+        for source in project.loaded_with(word):
             for node in (*source.attributes(word), *source.occurrences(word)):
                 if source.branches_around(node) and _replaces_another(project, names, node):
                     reason = f"an option may share `{syntax.dotted(node)}` between two networks"

@@ -42,6 +42,13 @@ class FaultyPass:
         self.optimizers: set[int] = set()
         self.stepped: set[int] = set()
 
+    def note_step(self, optimizer: Optimizer) -> None:
+        """An optimizer that holds none of the pass's leaves, as MAML's outer one, says nothing about it."""
+        stepped = {id(parameter) for parameter in events.parameters_of(optimizer) if parameter.requires_grad}
+        if not stepped.isdisjoint(map(id, self._leaves)):
+            self.optimizers.add(id(optimizer))
+            self.stepped |= stepped
+
     def _current_checksums(self) -> list[torch.Tensor]:
         return [leaf.detach().sum() for leaf in self._leaves]
 
@@ -194,8 +201,7 @@ class Updates:
 
     def _before_step(self, optimizer: Optimizer) -> None:
         for faulty_pass in self._awaiting_step:
-            faulty_pass.optimizers.add(id(optimizer))
-            faulty_pass.stepped.update(id(p) for p in events.parameters_of(optimizer) if p.requires_grad)
+            faulty_pass.note_step(optimizer)
         self._tracer.writers.optimizer = id(optimizer)
         self._step_paths.add(self._tracer.current_path())
 
