@@ -111,7 +111,6 @@ class Fault:
     bridged: bool = True  # False if the run could not get the reference gradients past this fault
     graph_was_freed: bool = False  # so the user saw "backward through the graph a second time"
     origin: Stack = ()  # where an inference tensor was made
-    other_splits: tuple[Stack, ...] = ()  # of the same storage, whose pieces were alive at the write
     only_on_gpu: bool = False  # the CPU's version of the operation does not save the tensor
     details: Details = field(default=Details(), compare=False)
 

@@ -24,8 +24,20 @@ class AroundStep:
         self._site = fault.written[depth].site
         self._source = source = project[self._site.unit]
         node = source.first_node_at(self._site)
-        self._around = source.statements_around(node) if node else []  # the statement of the write first
-        self._loop = next(iter(source.loops_around(node)), None) if node else None
+        self._around = self._from_update(source.statements_around(node)) if node else []
+        self._loop = next(iter(source.loops_around(self._around[0])), None) if self._around else None
+
+    def _from_update(self, around: list[Statement]) -> list[Statement]:
+        """A step by hand is the whole loop over the parameters, with the `no_grad` around it."""
+        source = self._source
+        backward_lines = {site.line for site in self._backward_sites if site.unit == source.unit}
+        for index, statement in enumerate(around):
+            if not backward_lines.isdisjoint(source.line_range(statement)):
+                is_by_hand = index > 1 and all(
+                    isinstance(each, cst.For | cst.With) for each in around[1:index]
+                )
+                return around[index - 1 :] if is_by_hand else around
+        return around
 
     def cuts(self, carriers: Sequence[CarriedTensor]) -> list[Cut]:
         if not self._around or not self._trains_here():

@@ -97,10 +97,7 @@ class ViewBridges:
 
         def reporter(origin: _Origin) -> Callable[..., None]:
             """The fault is described now, while the write is on the stack, and may be reported from a hook."""
-            others = dict.fromkeys(other.stack for _, other in pieces if other.stack != origin.stack)
-            fault = fault_at(
-                origin.kind, call, saved=origin.stack, saver=origin.operation, other_splits=(*others,)
-            )
+            fault = fault_at(origin.kind, call, saved=origin.stack, saver=origin.operation)
             return lambda *gradients: report(fault)
 
         # A write wipes the history of all the views on a storage, so this is asked first.
