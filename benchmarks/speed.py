@@ -1,6 +1,6 @@
 """Time and memory as ratios, each pair measured side by side on one thread. docs/speed.md has the method.
 
-python benchmarks/speed.py [--device cuda] [--rounds N] [step] [whole] [memory] [scaling] [repaired]
+python benchmarks/speed.py [--device cuda] [--rounds N] [step] [start] [whole] [memory] [scaling] [repaired]
 """
 
 import argparse
@@ -67,9 +67,9 @@ def ratios(rounds: int, clock: Clock, plain: Work, **others: Work) -> str:
     seconds: dict[Work, list[float]] = {work: [] for work in (plain, *others.values())}
     for _ in range(rounds):
         for work, taken in seconds.items():
-            start = clock()
+            before = clock()
             work()
-            taken.append(clock() - start)
+            taken.append(clock() - before)
     bases = seconds[plain]
     listed = []
     for name, work in others.items():
@@ -99,11 +99,35 @@ def step(options: argparse.Namespace) -> None:
     }
     for workload in (workloads.residual_blocks, workloads.gru_loop, workloads.transformer):
         one_step = workload(options.device)
-        for context in contexts.values():  # what a process pays only once: imports, and registering kernels
+        for context in contexts.values():  # `start` measures what a process pays only once
             train(one_step, context, steps=1)
         plain = functools.partial(train, one_step, contextlib.nullcontext)
         others = {name: functools.partial(train, one_step, context) for name, context in contexts.items()}
         print(f"{workload.__name__}:", ratios(options.rounds, clock, plain, **others))
+
+
+_FIRST_TRACE = """
+import time, torch
+before = time.process_time()
+import depinplace
+with depinplace.trace():
+    pass
+print(time.process_time() - before)
+"""
+
+
+def start(options: argparse.Namespace) -> None:
+    """What `step` leaves out, as a process pays it only once: our imports, and registering the kernels."""
+    compile_packages()
+    command = [sys.executable, "-c", _FIRST_TRACE]
+    seconds = [float(subprocess.check_output(command)) for _ in range(options.rounds)]
+    print(f"the first trace() of a process: {statistics.median(seconds):.2f} s")
+
+
+def compile_packages() -> None:
+    """As pip does, except in an editable install."""
+    for package in (depinplace, depinplace_codemods):
+        compileall.compile_dir(package.__path__[0], quiet=1)
 
 
 def whole(options: argparse.Namespace) -> None:
@@ -119,8 +143,7 @@ def whole(options: argparse.Namespace) -> None:
         Path("model.py").write_text(source)
         subprocess.run([*TOOL, "fix", "model.py", "--entry", "Block"], check=True, capture_output=True)
 
-    for package in (depinplace, depinplace_codemods):  # as pip does, except in an editable install
-        compileall.compile_dir(package.__path__[0], quiet=1)
+    compile_packages()
     fix()  # fills the cache of files
     print("whole, wall clock:", ratios(options.rounds, time.perf_counter, plain, fix=fix))
     print("whole, CPU time:", ratios(options.rounds, cpu_seconds, plain, fix=fix))
@@ -225,7 +248,7 @@ def repaired(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (step, whole, memory, scaling, repaired)}
+    parts = {part.__name__: part for part in (step, start, whole, memory, scaling, repaired)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; all by default")
     parser.add_argument("--device", default="cpu", help="for `step`: cpu or cuda")

@@ -62,6 +62,12 @@ def test_marks_the_first_write_of_a_chain_however_it_is_laid_out(project):
     assert marked(after_a_new_tensor.write) == "sub_(1)"
 
 
+def test_a_backward_call_is_marked_with_its_loss(project):
+    project.write("train.py", (FIXTURES / "siblings" / "two_losses.py").read_bytes())
+    (finding,) = project.check("train.py").findings
+    assert marked(finding.write) == "features.sum().backward()"
+
+
 def test_only_disjoint_slices_are_said_to_share_a_version_counter(project):
     beside, into = findings_of(project, "slices")
     assert "share one version counter" in beside.message

@@ -1,6 +1,9 @@
 """The errors that autograd raises beside the in-place error: each is found, placed and bridged."""
 
+import runpy
+
 import pytest
+import torch
 
 from programs import FIXTURES
 
@@ -44,6 +47,24 @@ def test_found_at_its_lines_with_a_reference(project, name):
     assert [summary(finding) for finding in report.findings] == EXPECTED[name]
     assert report.exit_code == 1
     assert "no reference" not in str(report)
+
+
+@pytest.mark.parametrize(
+    "derivative",
+    [
+        "torch.autograd.grad(energy(points.requires_grad_()), points)[0]",
+        "torch.autograd.functional.jacobian(energy, points, vectorize=True)",
+        "torch.func.vmap(torch.func.grad(energy))(points)",
+    ],
+)
+def test_a_repair_is_verified_on_the_gradients_that_a_pass_returns(project, derivative):
+    source = (SIBLINGS / "returned_gradients.py").read_bytes()
+    project.write("train.py", source + f"slope = {derivative}\n".encode())
+    report = project.fix("train.py")
+    assert (report.exit_code, report.verifications[0].gradients) == (0, 1), str(report)
+    repaired = runpy.run_path("train.py")
+    x = repaired["points"]
+    torch.testing.assert_close(repaired["slope"], 2 * (x.tanh() + x) * (2 - x.tanh() ** 2))
 
 
 def check_call_of(project, function):

@@ -156,7 +156,8 @@ def _call_in_chain(place: Place) -> Place:
     call = _as_call(text)
     match call:
         case ast.Call(func=ast.Attribute(value=receiver, attr=method, end_lineno=1, end_col_offset=int(end))):
-            if any(isinstance(node, ast.Call) for node in ast.walk(receiver)):
+            follows_a_call = any(isinstance(node, ast.Call) for node in ast.walk(receiver))
+            if follows_a_call and method.endswith("_"):
                 return replace(place, column=place.column + characters(text, end) - len(method))
     return place
 
