@@ -67,6 +67,7 @@ def test_autofix_gets_the_safe_repair_alone_while_an_unsafe_one_remains(tmp_path
     ]
 
 
+@pytest.mark.slow
 def test_a_fork_gets_a_patch_with_the_unsafe_repair_that_was_asked_for(tmp_path):
     runner = Runner(tmp_path, {"b.py": NEEDS_UNSAFE, "pyproject.toml": settings("b.py")})
     runner.fork, runner.inputs = True, {"unsafe-fixes": "true"}
@@ -226,6 +227,7 @@ def test_a_job_either_runs_the_pull_request_or_can_write(file):
         assert not any("${{" in step.get("run", "") for step in job["steps"])
 
 
+@pytest.mark.slow
 def test_the_gitlab_job_fails_and_leaves_a_patch(tmp_path):
     runner = Runner(tmp_path, {"a.py": FAULTY, "pyproject.toml": settings("a.py")})
     job = load(EXAMPLES / "gitlab" / "job.yml")["depinplace"]

@@ -93,7 +93,7 @@ def test_a_collective_that_changes_a_saved_tensor(programs):
 
 
 @distributed
-@pytest.mark.parametrize("case", ["replicated", "sharded"])
+@pytest.mark.parametrize("case", ["replicated", pytest.param("sharded", marks=pytest.mark.slow)])
 def test_healthy_ranks_are_clean(programs, case):
     if case == "sharded" and not hasattr(pytest.importorskip("torch.distributed.fsdp"), "fully_shard"):
         pytest.skip("this torch has no public FSDP2")

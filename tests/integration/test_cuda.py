@@ -122,6 +122,7 @@ def test_the_cpu_stands_in_and_the_report_says_so(project, path):
     assert re.search("asks for (CUDA|MPS), and there is none here, so it ran on the CPU", str(report))
 
 
+@pytest.mark.slow
 @needs_no_gpu
 def test_a_command_whose_optimizer_imports_dynamo_after_the_redirection(project):
     copy(project, PROGRAMS / "faulty" / "transformer_residual.py")

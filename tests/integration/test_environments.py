@@ -83,6 +83,7 @@ def test_a_library_that_starts_cuda_is_not_imported_ahead_of_the_fork(programs, 
     assert report.exit_code == 0, str(report)
 
 
+@pytest.mark.slow
 def test_a_library_that_has_to_come_before_torch_does(programs, environment):
     report = depinplace.check("simulator_first.py", python=environment)
     assert (report.exit_code, report.runs) == (0, 1), str(report)

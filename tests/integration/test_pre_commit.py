@@ -70,6 +70,7 @@ def test_a_faulty_commit_is_stopped_and_repaired_and_the_next_one_passes(install
     assert "Skipped" in commit().stdout
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs sh")
 def test_the_check_hook_writes_nothing_in_a_project_in_a_subfolder(install):
     install(id="depinplace-check", entry="sh -c 'cd models && depinplace check'")
