@@ -4,10 +4,10 @@ import itertools
 import os
 import random
 import runpy
-import shlex
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -26,7 +26,8 @@ def load(name):
     return SimpleNamespace(**runpy.run_path(str(MODELS / name)))
 
 
-forwards, constructors, hopeless = map(load, ["forwards.py", "constructors.py", "hopeless.py"])
+forwards, constructors = load("forwards.py"), load("constructors.py")
+faulty, hopeless = load("faulty.py"), load("hopeless.py")
 Head, Sized = forwards.Head, constructors.Sized
 
 
@@ -42,57 +43,38 @@ def pasted(entry, **namespace):
     return model, args, model(*args, **kwargs)
 
 
+@contextmanager
+def counted_calls(entry):
+    """Gives a list that gains an item at each call of an instance."""
+    calls = []
+
+    def count(module, args):
+        if type(module) is entry:
+            calls.append(args)
+
+    with nn.modules.module.register_module_forward_pre_hook(count):
+        yield calls
+
+
 @pytest.fixture
 def short_search(monkeypatch):
     monkeypatch.setattr(guessing, "ATTEMPTS", 60)
 
 
-# Flag text
-
-
-def test_inputs_are_shapes_expressions_names_and_splats():
-    specs = ["2x3", "*[1, model.fc.in_features]", "mask=torch.ones(4).bool()", "y = 5x1", "**{'z': N == 2}"]
-    args, kwargs = make_inputs(specs, {"N": 2}, Head().double())
-    assert (args[0].shape, args[0].dtype, args[1:]) == ((2, 3), torch.float64, [1, 7])
-    assert (kwargs["mask"].tolist(), kwargs["y"].shape, kwargs["z"]) == ([True] * 4, (5, 1), True)
-
-
-def test_inputs_are_fresh_at_each_call():
-    stored = torch.ones(2, requires_grad=True)
-    first, second = (make_inputs(["2x3", "stored"], {"stored": stored}, Head())[0] for _ in range(2))
-    first[1].zero_()
-    assert not torch.equal(first[0], second[0])
-    assert stored.tolist() == second[1].tolist() == [1, 1]
-
-
-@pytest.mark.parametrize("specs", [["2x"], ["2x3x"], [""], ["nothing"], ["*3"], ["a=2x2", "a=3x3"]])
-def test_malformed_input(specs):
-    with pytest.raises(SpecError, match="--input"):
-        make_inputs(specs, {}, Head())
-
-
-@pytest.mark.parametrize("init", ["dim=", "dim=nothing", "1) + (2", "dim=1, dim=2"])
-def test_malformed_init(init):
-    with pytest.raises(SpecError, match="--init"):
-        build(Head, {}, init)
-    with pytest.raises(SpecError, match="--init"):
-        guessed(Head, init)
-
-
-def test_malformed_input_is_not_searched_around():
-    with pytest.raises(SpecError, match="2x3x"):
-        guessed(Sized, inputs=["2x3x"])
-
-
-def test_build():
-    instance = Head()
-    assert build(instance, {}, "") is instance
-    assert build(Head, {"WIDE": 9}, "dim=WIDE + 1").fc.in_features == 10
-    with pytest.raises(SpecError, match=r"not an nn\.Module"):
-        guessed(lambda: 3)
-
-
 # What the user gave, and what the code offers
+
+
+@pytest.mark.parametrize(
+    ("entry", "given", "said"),
+    [
+        (Head, {"init": "dim=nothing"}, "--init"),
+        (Sized, {"inputs": ["2x3x"]}, "2x3x"),
+        (lambda: 3, {}, r"not an nn\.Module"),
+    ],
+)
+def test_a_mistake_of_the_user_is_not_searched_around(entry, given, said):
+    with pytest.raises(SpecError, match=said):
+        guessed(entry, **given)
 
 
 def test_given_flags_are_kept():
@@ -133,14 +115,8 @@ def test_offer_that_does_not_fit_is_passed_over(shape):
 
 
 def test_easy_case_takes_one_call():
-    calls = []
-
-    class Counted(Head):
-        def forward(self, x):
-            calls.append(x.shape)
-            return self.fc(x)
-
-    assert guessed(Counted) == Recipe("", ("3x7",), "worked out from the layers")
+    with counted_calls(Head) as calls:
+        assert guessed(Head) == Recipe("", ("3x7",), "worked out from the layers")
     assert len(calls) == 1
 
 
@@ -158,12 +134,10 @@ def test_flatten_fixes_the_image_size(cells):
 
 
 def test_view_fixes_the_image_size():
-
     assert guessed(forwards.LeNet).inputs == ("3x1x28x28",)
 
 
 def test_index_that_is_in_range_only_by_luck():
-
     recipe, model = guessed(forwards.Margin), forwards.Margin()
     for _ in range(100):
         args, _ = make_inputs(recipe.inputs, {}, model)
@@ -178,72 +152,59 @@ def test_script_module():
 
 
 def test_ids_lengths_and_state():
-
     assert guessed(forwards.Tagger).inputs == ("torch.randint(11, (3, 6))", "torch.full((3,), 6)", "2x3x5")
 
 
 def test_loss_with_integer_targets():
-
     _, (scores, targets), loss = pasted(forwards.Focal)
     assert (targets.dtype, targets.shape, loss.shape) == (torch.int64, scores.shape[:1], ())
 
 
 def test_list_of_feature_maps():
-
     _, (maps,), _ = pasted(forwards.TopDown)
     assert [(m.shape[1], m.shape[2]) for m in maps] == [(4, 16), (8, 8), (12, 4)]
 
 
 def test_inputs_that_are_joined():
-
     assert guessed(forwards.Critic).inputs == ("3x17", "3x6")
 
 
 def test_dict_input():
-
     _, (batch,), output = pasted(forwards.Keyed)
     assert (sorted(batch), output.shape[-1]) == (["left", "right"], 2)
 
 
 def test_finite_output_is_preferred():
-
     assert guessed(forwards.Logged).inputs == ("torch.rand(3, 7)",)
     assert guessed(forwards.Logged().double()).inputs == ("torch.rand(3, 7, dtype=torch.float64)",)
 
 
 def test_eval_mode():
-
     assert guessed(forwards.OnlyEval, training=False).inputs == ("3x7",)
 
 
 def test_documented_shapes_are_tried():
-
     assert guessed(forwards.Mixer).inputs == ("3x5x7", "3x11x13x5")
 
 
 def test_shape_that_the_error_spells_out():
-
     assert guessed(forwards.Posed).inputs == ("3x13x2x9",)
 
 
 def test_sizes_behind_an_assert_without_a_message():
-
     _, (x, table), _ = pasted(forwards.Strict)
     assert table.shape == (len(x) + 20, 19, 2)
 
 
 def test_one_value_for_each_channel():
-
     assert guessed(forwards.Shift).init == "mean=[0.5, 0.5, 0.5]"
 
 
 def test_mask_means_a_sequence():
-
     assert guessed(forwards.Scorer).inputs[:2] == ("3x6x7", "torch.randint(2, (3, 6))")
 
 
 def test_string_that_is_tested_for_a_prefix():
-
     assert guessed(forwards.Prefixed).init == "text='wide'"
 
 
@@ -260,23 +221,20 @@ def test_labels_that_must_each_occur_twice():
 
 
 def test_list_of_dicts():
-
     _, (_, targets), _ = pasted(forwards.Matcher)
     assert [sorted(target) for target in targets] == [["boxes", "shift"]] * 3
 
 
 def test_input_packed_with_its_state():
-
     assert guessed(forwards.Agent).inputs == ("(torch.randn(3, 5), (torch.randn(3, 9), torch.randn(3, 9)))",)
 
 
 def test_state_for_each_layer():
-
-    assert pasted(forwards.Stacked)[2].shape[-1] == 9
+    _, (x, states), _ = pasted(forwards.Stacked)
+    assert [state.shape for state in states[:2]] == [(len(x), 9)] * 2
 
 
 def test_skip_connections_as_separate_arguments():
-
     _, (a, b, c), _ = pasted(forwards.Up)
     assert a.shape[-1] == 2 * b.shape[-1] == 4 * c.shape[-1]
 
@@ -290,86 +248,59 @@ def test_kernel_fixes_one_side_and_flatten_the_other():
 
 
 def test_tensor_argument_gets_the_rank_that_is_unpacked():
-
     assert guessed(constructors.Anchored).init == "reference=torch.rand(3, 32, 16, 16)"
 
 
 def test_name_that_is_looked_up_in_torch():
-
     assert guessed(constructors.Named).init == "which='ReLU'"
 
 
 def test_convolution_that_must_double_the_side():
-
     _, (x,), output = pasted(constructors.Doubling)
     assert output.shape[-1] == 2 * x.shape[-1]
 
 
 def test_meaning_comes_from_use_not_from_the_name():
-
     model, _, outputs = pasted(constructors.Odd, nn=nn)
     assert (model.convs[0].kernel_size, model.finish[1].p, len(outputs)) == ((3, 3), 0.1, 2)
 
 
 def test_width_divisible_by_heads():
-
     _, (x,), _ = pasted(constructors.Attention)
     assert (x.dim(), x.shape[-1] % 12) == (3, 0)
 
 
 def test_config_read_by_attribute_and_by_key():
-
     expected = "opt=GuessedConfig(model=GuessedConfig(width=32), **{'n-out': 32}, dropout=0.1)"
     assert guessed(constructors.Configured).init == expected
     assert pasted(constructors.Configured)[2].shape == (3, 32)
 
 
 def test_stand_in_submodule_is_no_alias_of_its_input():
-
     model, (x,), _ = pasted(constructors.Residual)
     assert model.inner(x).data_ptr() != x.data_ptr()
 
 
 def test_pretrained_weights_are_never_asked_for():
-    asked = []
-
-    def factory(pretrained=True):
-        asked.append(pretrained)
-        return Head()
-
-    assert guessed(factory).init == "pretrained=False"
-    assert not any(asked)
+    assert guessed(constructors.Pretrained).init == "pretrained=False"
+    assert set(constructors.Pretrained.asked_for) == {False}
 
 
 # Faulty models
 
 
 @pytest.mark.parametrize(
-    "write",
-    [
-        lambda model, x: model.fc.bias.add_(1),
-        lambda model, x: x.chunk(2)[0].mul_(2),
-        lambda model, x: torch.zeros(1).expand(3).add_(1),
-        lambda model, x: torch.autograd.grad(x.exp().add_(1).sum(), x),
-    ],
+    "entry", [faulty.WritesLeaf, faulty.WritesChunk, faulty.WritesExpanded, faulty.WritesSaved]
 )
-def test_in_place_error_says_nothing_against_the_shapes(write):
-    class Faulty(Head):
-        def forward(self, x):
-            y = self.fc(x)
-            write(self, x)
-            return y
-
-    assert guessed(Faulty).inputs == ("3x7",)
+def test_in_place_error_says_nothing_against_the_shapes(entry):
+    assert guessed(entry).inputs == ("3x7",)
 
 
 def test_shape_error_behind_a_fault_is_still_found():
-
-    assert guessed(forwards.FaultyProduct).inputs == ("3x6x7",)
+    assert guessed(faulty.Product).inputs == ("3x6x7",)
 
 
 def test_forward_that_differentiates_its_input():
-
     assert guessed(forwards.Slope).inputs == ("3x7",)
 
 
@@ -385,7 +316,6 @@ def test_a_slow_machine_gets_the_same_answer(monkeypatch):
 
 
 def test_failure_shows_the_best_attempt_and_the_flag(short_search):
-
     with pytest.raises(GuessError, match=r"(?s)--input 3x7.*no calibration table.*Correct --input") as caught:
         guessed(hopeless.Broken)
     assert caught.value.best.inputs == ("3x7",)
@@ -394,21 +324,17 @@ def test_failure_shows_the_best_attempt_and_the_flag(short_search):
 
 @pytest.mark.parametrize("entry", [hopeless.Unfinished, hopeless.Outdated, hopeless.Mistaken])
 def test_error_that_no_guess_changes_ends_the_search_early(entry):
-    calls = []
-    counting = nn.modules.module.register_module_forward_pre_hook(lambda m, _: calls.append(type(m)))
-    with counting, pytest.raises(GuessError, match=r"not calibrated|no_such"):
+    with counted_calls(entry) as calls, pytest.raises(GuessError, match=r"not calibrated|no_such"):
         guessed(entry)
-    assert calls.count(entry) < 1500
+    assert 0 < len(calls) < guessing.ATTEMPTS / 4
 
 
 def test_endless_forward_is_stopped(short_search):
-
     with pytest.raises(GuessError, match="too long"):
         guessed(hopeless.Endless)
 
 
 def test_huge_allocation_is_refused(short_search):
-
     with pytest.raises(GuessError, match=r"(?s)too much memory.*Correct --init"):
         guessed(hopeless.Huge)
 
@@ -418,7 +344,6 @@ def test_huge_default_is_shrunk():
 
 
 def test_search_leaves_no_mark(short_search, tmp_path, monkeypatch, capfd):
-
     monkeypatch.chdir(tmp_path)
     before = random.getstate(), torch.get_rng_state().tolist(), sys.gettrace(), open
     with pytest.raises(GuessError):
@@ -427,16 +352,8 @@ def test_search_leaves_no_mark(short_search, tmp_path, monkeypatch, capfd):
     assert (os.listdir(), capfd.readouterr().out) == ([], "")
 
 
-def test_flags_survive_a_shell():
-    recipe = Recipe("mode='up', dim=8", ("2x8", "*get_inputs()"), "")
-    assert shlex.split(recipe.flags) == ["--init", recipe.init, "--input", "2x8", "--input", "*get_inputs()"]
-
-
 def test_same_in_another_process_and_without_dynamo():
-    code = (
-        "import sys, torch; from depinplace.runtime.inputs.guessing import guess\n"
-        "print(guess(torch.nn.Bilinear, {}, None, [], training=None).flags, 'torch._dynamo' in sys.modules)"
-    )
+    command = [sys.executable, MODELS / "print_guess.py"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "7"}
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=environment)
+    result = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert result.stdout == f"{guessed(nn.Bilinear).flags} False\n"

@@ -128,6 +128,21 @@ def test_lines_that_only_a_hosted_machine_can_run_are_skipped_and_reported(proje
     assert "hosted.ipynb:cell 3:15: `exit 7` failed, with exit status 7." in report.notes
 
 
+@pytest.mark.skipif(os.path.isdir("/content") or os.path.isdir("/kaggle"), reason="this is a hosted machine")
+def test_titles_folders_and_restarts_of_a_hosted_notebook(project):
+    path = copy(project, "colab_habits", to="n.ipynb")
+    before = project.read(path)
+    report = project.fix(path)
+    assert report.exit_code == 0, str(report)
+    assert [(finding.write.cell, finding.write.line) for finding in report.findings] == [(3, 6)]
+    assert project.read(path) == with_last_write_repaired(before)
+    assert report.notes == (
+        "n.ipynb:cell 2:1: Skipped `%cd /content/drive/MyDrive/lesson`: there is no such folder.",
+        "n.ipynb:cell 2:4: Skipped `exit()`: there is no kernel to restart.",
+        "n.ipynb:cell 3:2: There is no /kaggle/working/ here, so the file goes into the working directory.",
+    )
+
+
 def test_no_installer_runs(project, monkeypatch):
     project.write("bin/pip", b"#!/bin/sh\necho pip ran\nexit 1\n").chmod(0o755)
     monkeypatch.setenv("PATH", f"{project.root / 'bin'}{os.pathsep}{os.environ['PATH']}")

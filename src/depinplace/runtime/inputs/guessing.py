@@ -61,11 +61,12 @@ def guess(
         attempt = search.run(pause_after=_BEFORE_ASKING)
         if attempt.ran and not attempt.recipe.has_stand_ins(besides=(init or "", *inputs)):
             return attempt.recipe
-        real = ask_project(
-            entry, namespace, init, inputs, training=training, roots=roots, with_stand_ins=not attempt.ran
-        )
-        if real:
-            return real
+        if not isinstance(attempt.result.error, ImportError):  # its networks would lack the package too
+            real = ask_project(
+                entry, namespace, init, inputs, training=training, roots=roots, with_stand_ins=not attempt.ran
+            )
+            if real:
+                return real
         if not attempt.ran:
             attempt = search.run()
         if attempt.ran:

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 # These cell magics would compile their body under a name of their own. It runs once, as it stands.
 _TRANSPARENT = re.compile(r"\A(\s*?%%(time|timeit|capture|prun)\b.*)+")
+# Colab allows these, such as `#@title`, where IPython wants a cell magic to come first.
+_COMMENTS_BEFORE_MAGIC = re.compile(r"\A(\s*#.*\n)+(?=\s*%%)")
 _CONTINUED_MAGIC = re.compile(r"^[ \t]*[!%][A-Za-z{](.*\\\r?\n)+.*", re.MULTILINE)
 
 
@@ -97,7 +99,8 @@ class _Cells:
 
     def _prepared(self, unit: Unit, cell: Cell) -> str:
         """The cell's source, changed so that IPython leaves each line of Python where it is."""
-        source = _TRANSPARENT.sub(lambda match: "\n" * match[0].count("\n"), cell.source)
+        source = _COMMENTS_BEFORE_MAGIC.sub(_blanked, cell.source)
+        source = _TRANSPARENT.sub(_blanked, source)
         stripped = source.lstrip()
         if stripped.startswith("%%"):
             self._shell.turn_to(unit, source.count("\n") - stripped.count("\n"))
@@ -152,6 +155,10 @@ def _written_module(name: str, folders: Sequence[str]) -> ModuleSpec | None:
     return None
 
 
+def _blanked(lines: re.Match[str]) -> str:
+    return "\n" * lines[0].count("\n")
+
+
 def _on_one_line(magic: re.Match[str]) -> str:
     joined, breaks = re.subn(r"\\\r?\n", " ", magic[0])
     return joined + "\n" * breaks
@@ -165,7 +172,7 @@ def run(session: Session, path: str) -> None:
     skips = Skips(session.sites, session.outcome.notes)
     path = os.path.abspath(path)
     os.chdir(os.path.dirname(path))  # as Jupyter does
-    sys.path.insert(0, os.getcwd())
+    sys.path[:0] = [os.getcwd(), ""]  # the second follows `%cd`
     sys.argv = [""]
     # As on a hosted machine, `!python` is the notebook's own.
     os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])

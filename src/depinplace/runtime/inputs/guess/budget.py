@@ -7,6 +7,7 @@ below takes about as long as the smallest attempt does.
 
 from __future__ import annotations
 
+PASSED_OVER_PER_ATTEMPT = 50  # candidates that are made and then not tried
 LINES_PER_ATTEMPT = 2_000
 OPERATIONS_PER_ATTEMPT = 40
 ELEMENTS_PER_ATTEMPT = 4_000_000  # read or written

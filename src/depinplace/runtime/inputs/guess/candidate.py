@@ -21,6 +21,7 @@ SUBMODULE = "PassThrough" + OPEN
 # A width of 32 divides by the usual numbers of heads, groups and squeeze ratios.
 BATCH, LENGTH, SIDE, WIDTH = 3, 6, 16, 32
 _MAX_ELEMENTS = 4_000_000
+_MAX_NESTING = 5
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,9 @@ class Candidate:
 
     @property
     def is_sensible(self) -> bool:
+        # A class that takes an instance of itself could be nested without end.
+        if any(len(path) > _MAX_NESTING for path in self.init):
+            return False
         for tensor in self.tensors:
             if min(tensor.high, *tensor.shape, 1) <= 0 or math.prod(tensor.shape) > _MAX_ELEMENTS:
                 return False

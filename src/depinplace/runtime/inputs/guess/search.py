@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from depinplace.runtime.inputs.guess.argument_moves import argument_moves
-from depinplace.runtime.inputs.guess.budget import OverBudget
+from depinplace.runtime.inputs.guess.budget import PASSED_OVER_PER_ATTEMPT, OverBudget
 from depinplace.runtime.inputs.guess.candidate import CONFIG, Candidate, Move
 from depinplace.runtime.inputs.guess.changes import to_shape
 from depinplace.runtime.inputs.guess.documented import as_documented
@@ -91,6 +91,7 @@ class ArgumentSearch:
         while not self._is_over(pause_after) and (candidate := self._frontier.pop()) is not None:
             attempt = self._attempt(candidate.within_bounds())
             if attempt is None:
+                self._trials.budget.spend(1 / PASSED_OVER_PER_ATTEMPT)
                 continue
             if attempt.result.unlucky:
                 self._lucky = self._lucky or attempt
@@ -158,7 +159,7 @@ class ArgumentSearch:
         return is_new
 
     def _attempt(self, candidate: Candidate) -> Attempt | None:
-        """None if it has been tried before."""
+        """None if it makes no sense or has been tried before."""
         if not candidate.is_sensible or not self._is_new(candidate):
             return None
         self._attempts += 1

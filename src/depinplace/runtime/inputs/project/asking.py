@@ -25,6 +25,7 @@ _ATTEMPTS = 4000
 _FOR_A_SEARCH = 300  # of the inputs of a network, or of the entry once its arguments are known
 _MOST_CALLS = 2
 _MOST_SAMPLES = 6
+_MOST_WITHOUT_INPUTS = 3  # networks that build the entry, but cannot be run as far as its call
 
 
 @dataclass(frozen=True)
@@ -114,15 +115,21 @@ class _Asker:
     def _from_networks(self) -> Iterator[_Sample]:
         if not is_module_class(self._entry):
             return
+        without_inputs = 0
         for network in networks_using(self._entry.__name__, self._files):
-            inits: list[str | None] = [None]
-            if required(network.build):
-                inits[:0] = (init for init, _ in self._own_inits(network.name, network.build))
-            for init in inits:
-                if self._budget.is_spent:
+            for init in self._inits_of(network):
+                if self._budget.is_spent or without_inputs == _MOST_WITHOUT_INPUTS:
                     return
                 if sample := self._record(network, init):
+                    without_inputs += sample.inputs is None
                     yield sample
+
+    def _inits_of(self, network: Network) -> Iterator[str | None]:
+        """What the project passes to it, and then None for a guess."""
+        if required(network.build):
+            for init, _ in self._own_inits(network.name, network.build):
+                yield init
+        yield None
 
     def _record(self, network: Network, init: str | None) -> _Sample | None:
         """Builds the network, with guessed arguments if `init` is None, and calls it as far as the entry."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -24,6 +25,7 @@ from depinplace_codemods.facts.places import Unit
 
 _SCRIPTS = ("bash", "sh", "script", "system", "sx", "!")
 _BASH = shutil.which("bash") if os.name == "posix" else None
+_HOSTED_FOLDERS = ("/content/", "/kaggle/working/")
 _UNKNOWN = "IPython has no such magic here"
 
 
@@ -54,6 +56,10 @@ class Shell(InteractiveShell):  # type: ignore[misc]
 
     showsyntaxerror = showtraceback
 
+    def ask_exit(self) -> None:
+        """On Colab `exit()` restarts the kernel after an install, and the user goes on with the next cell."""
+        self._skips.here("exit()", "there is no kernel to restart")
+
     def system(self, cmd: str) -> None:
         command = self.var_expand(cmd, depth=1)
         if command.rstrip().endswith("&"):
@@ -79,6 +85,8 @@ class Shell(InteractiveShell):  # type: ignore[misc]
             self._skips.here(text, installers.REASON)
         elif not self._knows("line", magic_name):
             self._skips.here(text, _UNKNOWN)
+        elif magic_name == "cd" and _is_missing_folder(self.var_expand(line, depth=_stack_depth)):
+            self._skips.here(text, "there is no such folder")
         else:
             try:
                 return super().run_line_magic(magic_name, line, _stack_depth + 1)
@@ -104,6 +112,7 @@ class Shell(InteractiveShell):  # type: ignore[misc]
         return self.find_magic(name, kind) is not None or name in self.magics_manager.lazy_magics
 
     def _write_file(self, line: str, body: str) -> None:
+        line = self._in_notebook_folder(line)
         words = shlex.split(self.var_expand(line), posix=False)
         names = [word.strip("'\"") for word in words if not word.startswith("-")]
         if len(names) == 1 and names[0].endswith(".py"):
@@ -117,3 +126,20 @@ class Shell(InteractiveShell):  # type: ignore[misc]
             self._sites.units.pop(os.path.abspath(path), None)  # it may have been another cell's
         super().run_cell_magic("writefile", line, body)
         importlib.invalidate_caches()
+
+    def _in_notebook_folder(self, line: str) -> str:
+        """A hosted notebook starts in a folder that other machines lack. Its own folder stands for that."""
+        for folder in _HOSTED_FOLDERS:
+            if folder in line and not os.path.isdir(folder):
+                local = re.sub(rf"(?<![^\s'\"]){folder}", "", line)
+                if local != line:
+                    sentence = f"There is no {folder} here, so the file goes into the working directory."
+                    self._skips.at(self._cell, self._blank_lines + 1, sentence)
+                    return local
+        return line
+
+
+def _is_missing_folder(argument: str) -> bool:
+    """`%cd` would only print an error, and stay where it is."""
+    path = argument.strip().strip("'\"").replace("\\ ", " ")
+    return os.path.isabs(path) and not os.path.isdir(path)
