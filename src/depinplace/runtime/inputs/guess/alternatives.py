@@ -52,7 +52,8 @@ def alternatives(
         yield penalty + 1 + 0.3 * rank, repr(constant)
     if type(value) is int:
         for cost, number in _numbers(value, result):
-            yield cost + 0.3 * result.built, str(number)
+            if number <= vocabulary.largest(path[-1]):
+                yield cost + 0.3 * result.built, str(number)
         if not result.says("nnot be interpreted"):
             yield 5, f"({value}, {value})"
     if text == SUBMODULE and result.built:

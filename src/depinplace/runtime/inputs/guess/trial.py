@@ -20,7 +20,13 @@ from depinplace.runtime.inputs.guess.checks import compared_sizes
 from depinplace.runtime.inputs.guess.memory import limited_memory
 from depinplace.runtime.inputs.guess.model_code import installed_package
 from depinplace.runtime.inputs.guess.reading import functions_of, read
-from depinplace.runtime.inputs.guess.watcher import AttemptWatcher, FailedOperation, Operand, tensors_in
+from depinplace.runtime.inputs.guess.watcher import (
+    AttemptWatcher,
+    FailedOperation,
+    Operand,
+    WeightlessWatcher,
+    tensors_in,
+)
 from depinplace.runtime.inputs.recipe import SpecError
 from depinplace.runtime.inputs.specs import build, make_inputs
 
@@ -103,9 +109,9 @@ class Trials:
         if self._kept and self._kept[0] == init:
             return self._kept[1]
         self._kept = None
-        model = self._build(init, guessed=guessed, grad=True)
+        model = self._build(init, self._watcher(guessed=guessed), grad=True)
         if isinstance(model, TrialResult) and _is_in_place_error(model.error):
-            model = self._build(init, guessed=guessed, grad=False)
+            model = self._build(init, self._watcher(guessed=guessed), grad=False)
         if isinstance(model, TrialResult):
             return model
         if sum(_sizes_of_parameters(model)) > _REBUILD_BELOW:
@@ -115,11 +121,19 @@ class Trials:
                 return copy.deepcopy(model)
         return model
 
-    def _build(self, init: str, *, guessed: bool, grad: bool) -> nn.Module | TrialResult:
+    def builds_without_weights(self, init: str) -> bool:
+        """Runs the constructor but leaves the weights unset, which is most of its time."""
+        self.budget.spend(1)
+        watcher = WeightlessWatcher(self.budget, _MAX_GUESSED_ELEMENTS, self._packages)
+        return not isinstance(self._build(init, watcher, grad=False), TrialResult)
+
+    def _watcher(self, *, guessed: bool) -> AttemptWatcher:
         if guessed:
-            watcher = AttemptWatcher(self.budget, _MAX_GUESSED_ELEMENTS, self._packages)
-        else:  # a model that the user asked for is as large as it is
-            watcher = AttemptWatcher(Budget(math.inf), math.inf, self._packages)
+            return AttemptWatcher(self.budget, _MAX_GUESSED_ELEMENTS, self._packages)
+        # A model that the user asked for is as large as it is.
+        return AttemptWatcher(Budget(math.inf), math.inf, self._packages)
+
+    def _build(self, init: str, watcher: AttemptWatcher, *, grad: bool) -> nn.Module | TrialResult:
         torch.default_generator.manual_seed(0)
         try:
             with torch.set_grad_enabled(grad), watcher.watching():
@@ -127,7 +141,7 @@ class Trials:
                 if self.training is not None:
                     model.train(self.training)
         except (Exception, SystemExit, OverBudget) as error:
-            if isinstance(error, SpecError) and not (guessed and error.__cause__):
+            if isinstance(error, SpecError) and not (watcher.is_bounded and error.__cause__):
                 raise
             return _failure(False, error, watcher)
         return model

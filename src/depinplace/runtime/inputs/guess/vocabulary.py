@@ -1,5 +1,6 @@
 """What the name of a constructor argument suggests. Only a first guess: the errors have the last word."""
 
+import math
 import re
 from collections.abc import Iterable
 from functools import lru_cache
@@ -122,6 +123,13 @@ def suggested(name: str) -> tuple[str, ...]:
     """Values for this name, the likeliest first. Empty where the name says nothing: a width, most often."""
     without_numbers = re.sub(r"(_\d+)+_$", "_", words(name))
     return look_up(without_numbers, _ROWS) or ()
+
+
+def largest(name: str) -> float:
+    """An image's side is never meant as a stride, and one such attempt can take as long as a thousand others."""
+    if re.search(r"_(kernel_size|stride|padding|dilation)_$", words(name)):
+        return 16
+    return math.inf
 
 
 def is_plural(name: str) -> bool:

@@ -77,6 +77,7 @@ class AttemptWatcher(TorchFunctionMode):
         self.flaws: set[str] = set()
         self.data_dependent = False
         """Whether it made integers or truth values from its input, so that other values might fail."""
+        self.is_bounded = max_elements < math.inf
         self._budget = budget
         self._packages = packages
         self._elements_left = max_elements
@@ -98,7 +99,7 @@ class AttemptWatcher(TorchFunctionMode):
 
     def watching(self) -> ExitStack:
         stack = ExitStack()
-        if self._elements_left < math.inf:
+        if self.is_bounded:
             stack.enter_context(limited_memory())
         stack.enter_context(self)
         stack.enter_context(line_events.tracing(self._on_call))
@@ -153,9 +154,9 @@ class AttemptWatcher(TorchFunctionMode):
             self._note_failure(name, args, operands)
             raise
         results = list(tensors_in(result))
+        self._spend(_cost(name, operands, results))
         if sources := frozenset[int]().union(*map(self.sources, operands)):
             self._note_progress(name, operands, results, sources)
-        self._spend(_cost(name, operands, results))
         return result
 
     def _note_failure(self, name: str, args: Any, operands: list[torch.Tensor]) -> None:
@@ -174,7 +175,7 @@ class AttemptWatcher(TorchFunctionMode):
         for tensor in results:
             self.mark(tensor, sources)
             self.data_dependent |= tensor.dtype in (torch.int64, torch.bool)
-            if tensor.numel() > _MAX_ACTIVATION and self._elements_left < math.inf:
+            if tensor.numel() > _MAX_ACTIVATION and self.is_bounded:
                 raise OverBudget(_TOO_MUCH_MEMORY)
 
     def _call_site(self) -> tuple[CodeType, int, None] | None:
@@ -184,6 +185,20 @@ class AttemptWatcher(TorchFunctionMode):
                 return frame.f_code, frame.f_lasti, None
             frame = frame.f_back
         return None
+
+
+class WeightlessWatcher(AttemptWatcher):
+    """Leaves out the in-place operations on parameters, with which a constructor initialises them."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        target = next(tensors_in([args, kwargs]), None)
+        is_in_place = name.endswith("_") and not name.endswith("__")
+        if is_in_place and isinstance(target, torch.nn.Parameter) and not self._importing:
+            return target
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 def _flaw(name: str, operands: list[torch.Tensor]) -> str | None:
@@ -204,6 +219,8 @@ def _flaw(name: str, operands: list[torch.Tensor]) -> str | None:
 
 def _cost(name: str, operands: list[torch.Tensor], results: list[torch.Tensor]) -> float:
     """In attempts."""
+    if name == "empty":
+        results = []
     written = sum(map(_size, results))
     read = sum(map(_size, operands))
     products = 0

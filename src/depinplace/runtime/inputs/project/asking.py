@@ -21,7 +21,7 @@ from depinplace.runtime.inputs.recipe import Recipe, SpecError
 from depinplace.runtime.inputs.signatures import is_module_class, required
 from depinplace.runtime.python.patches import wrapped
 
-_ATTEMPTS = 4000
+_ATTEMPTS = 2000
 _FOR_A_SEARCH = 300  # of the inputs of a network, or of the entry once its arguments are known
 _MOST_CALLS = 2
 _MOST_SAMPLES = 6
@@ -135,18 +135,16 @@ class _Asker:
         """Builds the network, with guessed arguments if `init` is None, and calls it as far as the entry."""
         trials = Trials(network.build, self._namespace, self._training, self._budget.part(2 / 3))
         used = init or Parameters(network.build, self._namespace).first().init_text()
+        if self._lacks_entry(trials, used):
+            return None
         recorder = PartRecorder(self._entry, self._namespace)
         with suppress(SpecError, FarEnough), recorder.recording():
-            is_built = not isinstance(trials.construct(used, guessed=True), TrialResult)
-            is_guess = init is None and required(network.build)
-            if is_built and not recorder.inits:
-                return None
-            if is_built and not is_guess:
-                ArgumentSearch(trials, used, ()).run(trials.budget.spent + _FOR_A_SEARCH, polish=False)
-            elif is_guess:
+            if init is None and required(network.build):
                 attempt = ArgumentSearch(trials, None, ()).run(_FOR_A_SEARCH, polish=False)
                 if attempt.ran:
                     used = attempt.recipe.init
+            elif not isinstance(trials.construct(used, guessed=True), TrialResult):
+                ArgumentSearch(trials, used, ()).run(trials.budget.spent + _FOR_A_SEARCH, polish=False)
         if not recorder.inits:
             return None
         spelled, inputs = recorder.call or (next(iter(recorder.inits.values())), None)
@@ -155,6 +153,17 @@ class _Asker:
             arguments = [part, self._files.reference(network.file, network.name), used]
             spelled = f"**arguments_of({', '.join(filter(None, arguments))})"
         return _Sample(spelled, inputs, f"{network.name}({used}) in {_shown(network.file)}")
+
+    def _lacks_entry(self, trials: Trials, init: str) -> bool:
+        """Most networks that mention the class do not build it. That shows without their weights."""
+        recorder = PartRecorder(self._entry, self._namespace)
+        try:
+            with recorder.recording():
+                return trials.builds_without_weights(init) and not recorder.inits
+        except FarEnough:  # its constructor has called the entry
+            return False
+        except SpecError:
+            return True
 
 
 def _origin(taken: list[str], sample: _Sample) -> str:

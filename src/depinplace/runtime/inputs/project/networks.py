@@ -26,6 +26,14 @@ class Network:
     file: ProjectFile
     build: Any
 
+    @property
+    def family(self) -> str:
+        return re.split(r"\d*(?:_|$)", self.name)[0]
+
+    @property
+    def is_large(self) -> bool:
+        return bool(re.search(_LARGE, self.name))
+
 
 def networks_using(name: str, files: ProjectFiles) -> Iterator[Network]:
     """File by file, from the one that defines the class to those that import from it."""
@@ -122,11 +130,12 @@ def _own_nodes(function: ast.AST) -> Iterator[ast.AST]:
 
 def _in_order(networks: list[Network]) -> list[Network]:
     """One of each family before a second of any, as `resnet18` and `resnet34` have the same parts."""
+    small_families = {network.family for network in networks if not network.is_large}
     earlier: Counter[str] = Counter()
     places = {}
     for network in networks:
-        family = re.split(r"\d*(?:_|$)", network.name)[0]
-        is_large = bool(re.search(_LARGE, network.name))
-        places[network.name] = is_large, earlier[family], inspect.isclass(network.build)
-        earlier[family] += 1
-    return sorted(networks, key=lambda network: places[network.name])
+        if network.is_large and network.family in small_families:
+            continue
+        places[network] = network.is_large, earlier[network.family], inspect.isclass(network.build)
+        earlier[network.family] += 1
+    return sorted(places, key=places.__getitem__)
