@@ -50,7 +50,7 @@ def _diagnose_modules(
                 checked_classes.update(outcome.answer)
     for name, subject in subjects.items():
         if subject.error and name in checked_classes and not subject.faults:
-            runner.notes[f"{name} could not be run alone. It was checked as a part of another module."] = None
+            runner.note(f"{name} could not be run alone. It was checked as a part of another module.")
         else:
             yield subject
 

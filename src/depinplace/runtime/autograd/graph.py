@@ -34,12 +34,18 @@ def first_child(node: Node) -> Node | None:
     return next(iter(children(node)), None)
 
 
-def repeats_elements(node: Node) -> bool:
-    """Whether the node is that of an `expand` whose result is larger than its operand."""
-    if _results_of_expand is None or not isinstance(node, _ExpandBackward):
+def repeats_elements(node: Node, parent: Node | None) -> bool:
+    """Whether the node is that of an `expand` whose result is larger than its operand.
+
+    `parent` took a view of that result. An old torch tells the result's shape only there.
+    """
+    if not isinstance(node, _ExpandBackward):
         return False
-    (result,) = _results_of_expand.__get__(node)
-    return bool(math.prod(result.shape) > math.prod(_shape_before_expand(node)))
+    if _results_of_expand is None:
+        shape = getattr(parent, "_saved_self_sym_sizes", ())
+    else:
+        shape = _results_of_expand.__get__(node)[0].shape
+    return bool(math.prod(shape) > math.prod(_shape_before_expand(node)))
 
 
 def reachable(starts: Iterable[Node], descend: Callable[[Node], bool] = lambda node: True) -> list[Node]:

@@ -79,11 +79,11 @@ def is_part_of_expanded(view: torch.Tensor) -> bool:
     if base_of(view) is None:
         return False
     end = root_of(view).grad_fn
-    node = view.grad_fn
+    parent, node = None, view.grad_fn
     while node is not None and node is not end:
-        if graph.repeats_elements(node):
+        if graph.repeats_elements(node, parent):
             return True
-        node = graph.first_child(node)
+        parent, node = node, graph.first_child(node)
     return False
 
 

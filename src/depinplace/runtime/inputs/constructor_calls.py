@@ -46,21 +46,23 @@ def by_name(part: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[s
 def method_wrapped(part: type, name: str, around: Callable[..., Any]) -> ExitStack:
     """Also in the copies of the class that exist because its file was imported under two names."""
     stack = ExitStack()
-    copies = [part]
-    if file := _file_of(sys.modules.get(part.__module__)):
-        for module in list(sys.modules.values()):
-            other = getattr(module, "__dict__", {}).get(part.__name__)
-            if (
-                isinstance(other, type)
-                and other not in copies
-                and _file_of(sys.modules.get(other.__module__)) == file
-            ):
-                copies.append(other)
-    for copy in copies:
+    for copy in _copies_of(part):
         stack.enter_context(wrapped(copy, name, around))
     return stack
 
 
-def _file_of(module: Any) -> str:
-    file = getattr(module, "__file__", None) or ""
+def _copies_of(part: type) -> list[type]:
+    copies = [part]
+    file = _file_of(part)
+    if not file:
+        return copies
+    for module in list(sys.modules.values()):
+        other = getattr(module, "__dict__", {}).get(part.__name__)
+        if isinstance(other, type) and other not in copies and _file_of(other) == file:
+            copies.append(other)
+    return copies
+
+
+def _file_of(part: type) -> str:
+    file = getattr(sys.modules.get(part.__module__), "__file__", None) or ""
     return file and os.path.realpath(file)

@@ -48,9 +48,8 @@ def guess(
         failures = []
         for offer in offers:
             # It may be meant for another class of the file, so it leaves attempts for the search.
-            attempt = ArgumentSearch(
-                Trials(entry, namespace, training, budget.part(1 / 2)), offer, inputs
-            ).run()
+            trials = Trials(entry, namespace, training, budget.part(1 / 2))
+            attempt = ArgumentSearch(trials, offer, inputs).run()
             if attempt.ran and inputs:
                 return replace(attempt.recipe, origin="get_init_inputs()")
             if attempt.ran:

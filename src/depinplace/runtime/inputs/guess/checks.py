@@ -18,15 +18,12 @@ def compared_sizes(frame: FrameType, line: int) -> list[tuple[Shape, Shape]]:
         return []
     pairs = []
     for node in ast.walk(test):
-        if (
-            isinstance(node, ast.Compare)
-            and isinstance(node.ops[0], ast.Eq | ast.NotEq)
-            and _is_harmless(node)
-        ):
-            with suppress(Exception):
-                left, right = _sizes(node.left, frame), _sizes(node.comparators[0], frame)
-                if left and right and left != right:
-                    pairs.append((left, right))
+        match node:
+            case ast.Compare(first, [ast.Eq() | ast.NotEq(), *_], [second, *_]) if _is_harmless(node):
+                with suppress(Exception):
+                    left, right = _sizes(first, frame), _sizes(second, frame)
+                    if left and right and left != right:
+                        pairs.append((left, right))
     return pairs
 
 

@@ -114,11 +114,10 @@ class Parameters:
                     names.append(name)
         for name in names:
             path = (*parent, name)
-            # Objects nest no deeper than this.
-            value = next(
-                value for value in self.values(candidate, path) if len(path) < 3 or OPEN not in value
-            )
-            candidate = self.assign(candidate, path, value)
+            values = self.values(candidate, path)
+            if len(path) > 2:  # objects nest no deeper than this in a first guess
+                values = [value for value in values if OPEN not in value]
+            candidate = self.assign(candidate, path, values[0])
         return candidate
 
     def usage(self, candidate: Candidate, path: ArgumentPath, seen: Sequence[CodeType] = ()) -> Usage:
@@ -259,9 +258,8 @@ class Parameters:
         kind = parameter.annotation
         if not inspect.isclass(kind):
             kind = self.defined.resolve(outer) or self.defined.resolve(short)
-        if "factory" in usage.traits and inspect.isclass(
-            kind
-        ):  # people write `block: BasicBlock` for the class
+        # People write `block: BasicBlock` where they mean the class.
+        if "factory" in usage.traits and inspect.isclass(kind):
             return [kind.__name__]
         return self.defined.instances(kind)
 
@@ -297,10 +295,10 @@ def _plain_values(usage: Usage, hints: list[str], numbers: list[str]) -> Iterato
     if usage.min_rank > 1 or _OF_TENSORS.intersection(usage.attributes):
         yield from TENSORS
     if "sequence" in usage.traits or usage.unpacked:
+        shortest = max(usage.min_length, len(usage.unpacked))
         for hint in hints:
-            if isinstance(items := literal(hint), tuple) and len(items) >= max(
-                usage.min_length, len(usage.unpacked)
-            ):
+            items = literal(hint)
+            if isinstance(items, tuple) and len(items) >= shortest:
                 yield hint
         yield from as_sequences(numbers[0], usage)
     if usage.passed:

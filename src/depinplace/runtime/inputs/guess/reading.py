@@ -172,9 +172,8 @@ def _read_statements(node: ast.AST, conditions: list[str], reading: Reading) -> 
         _read_statements(block, names + conditions, reading)
         if isinstance(block, ast.If | ast.For) and ast.Return in map(type, ast.walk(block)):
             # What follows runs only if this did not return.
-            conditions = conditions + _names(
-                part.test for part in ast.walk(block) if isinstance(part, ast.If)
-            )
+            tests = [part.test for part in ast.walk(block) if isinstance(part, ast.If)]
+            conditions = conditions + _names(tests)
 
 
 def _note_lines(statement: ast.stmt, names: list[str], conditions: list[str], reading: Reading) -> None:

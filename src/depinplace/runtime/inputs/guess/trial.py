@@ -98,9 +98,8 @@ class Trials:
         self.namespace = namespace
         self.training = training
         self.budget = budget
-        self._packages = frozenset(
-            ["", *(installed_package(code.co_filename) for code in functions_of(entry))]
-        )
+        installed = [installed_package(code.co_filename) for code in functions_of(entry)]
+        self._packages = frozenset(["", *installed])
         self._kept: tuple[str, nn.Module] | None = None
 
     def construct(self, init: str, *, guessed: bool) -> nn.Module | TrialResult:

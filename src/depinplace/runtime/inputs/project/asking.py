@@ -23,7 +23,8 @@ from depinplace.runtime.python.patches import wrapped
 
 _ATTEMPTS = 2000
 _FOR_A_SEARCH = 300  # of the inputs of a network, or of the entry once its arguments are known
-_MOST_CALLS = 2
+_CALLS_TO_READ = 20
+_CALLS_TO_TRY = 2
 _MOST_SAMPLES = 6
 _MOST_WITHOUT_INPUTS = 3  # networks that build the entry, but cannot be run as far as its call
 
@@ -105,10 +106,9 @@ class _Asker:
     def _own_inits(self, name: str, target: Any) -> Iterator[tuple[str, str]]:
         """Each with its place. Arguments that the call leaves open get their first guess."""
         parameters = Parameters(target, self._namespace)
-        calls = sorted(
-            islice(own_calls(name, target, self._files), 20), key=lambda call: -len(call.arguments)
-        )
-        for call in calls[:_MOST_CALLS]:
+        calls = list(islice(own_calls(name, target, self._files), _CALLS_TO_READ))
+        calls.sort(key=lambda call: len(call.arguments), reverse=True)
+        for call in calls[:_CALLS_TO_TRY]:
             candidate = parameters.without_downloads(parameters.first().with_init(call.arguments))
             yield candidate.init_text(), f"{_shown(call.file)}:{call.line}"
 

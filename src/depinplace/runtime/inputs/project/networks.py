@@ -98,10 +98,9 @@ def _taken(file: ProjectFile, source: ProjectFile, names: set[str]) -> set[str]:
 def _networks(file: ProjectFile, users: set[str], imported: set[str], files: ProjectFiles) -> list[Network]:
     networks = []
     for statement in file.tree.body:
-        if (
-            not isinstance(statement, ast.ClassDef | ast.FunctionDef)
-            or statement.name not in users - imported
-        ):
+        if not isinstance(statement, ast.ClassDef | ast.FunctionDef):
+            continue
+        if statement.name not in users or statement.name in imported:
             continue
         if isinstance(statement, ast.FunctionDef) and not _is_factory(statement, users):
             continue
