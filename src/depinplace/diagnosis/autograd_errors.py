@@ -136,7 +136,9 @@ def explained(run: Run) -> str:
     before = run.output[: errors[-1].start()]
     traceback = before.rpartition("Traceback (most recent call last)")[2]
     backward = _backward_that_raised(run, message)
-    cause = _known_cause(message, before) or (_IN_BACKWARD if backward else _likely_cause(message, traceback))
+    cause = _known_cause(message, before)
+    if not cause:
+        cause = _IN_BACKWARD if backward else _likely_cause(message, traceback)
     if not cause:
         return ""
     line = backward or _last_line_of_user(run, traceback)

@@ -18,7 +18,8 @@ def traced(outcome: Outcome) -> Iterator[None]:
     @contextmanager
     def count(this: Pass) -> Iterator[None]:
         outcome.extent.backwards += 1
-        outcome.process.device = str(this.roots[0].device) if this.roots else outcome.process.device
+        if this.roots:
+            outcome.process.device = str(this.roots[0].device)
         yield
 
     tracing = Tracing(Sites(), outcome, for_repair=False)

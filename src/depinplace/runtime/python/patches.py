@@ -55,8 +55,7 @@ class _ImportWatcher:
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
         if name != self._name:
             return None
-        finders = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        spec = self._ask_later_finders(name, path, target)
         if spec and spec.loader:
             execute = spec.loader.exec_module
 
@@ -66,6 +65,12 @@ class _ImportWatcher:
 
             spec.loader.exec_module = execute_and_tell  # type: ignore[method-assign]
         return spec
+
+    def _ask_later_finders(self, name: str, path: Sequence[str] | None, target: Any) -> ModuleSpec | None:
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            if spec := finder.find_spec(name, path, target):
+                return spec
+        return None
 
 
 @contextmanager

@@ -134,7 +134,7 @@ class Sites:
         units, foreign = self.units, self.units.foreign
         instructions: list[int] = []
         frame: FrameType | None
-        for frame in (sys._getframe(1), self._handed_over and self._waiting_caller()):
+        for frame in (sys._getframe(1), self._waiting_caller()):
             while frame is not None:
                 code = frame.f_code
                 if code.co_filename not in foreign and units[code.co_filename] is not None:

@@ -82,10 +82,13 @@ class Describer:
         nodes = graph.reachable(graph.root_nodes(self.this.roots))
         old = {node for node in nodes if graph.sequence_number(node) < self._first_new_node}
         for name, value in self._naming.visible:
-            if not is_tensor(value) and not old.isdisjoint(_nodes_in(value)):
-                additions = list(_additions_to(name.rpartition(".")[2], self._sites))
-                if additions:
-                    return name, additions[0] if len(additions) == 1 else None
+            if is_tensor(value) or old.isdisjoint(_nodes_in(value)):
+                continue
+            additions = list(_additions_to(name.rpartition(".")[2], self._sites))
+            if len(additions) == 1:
+                return name, additions[0]
+            if additions:  # the source does not tell which of them it was
+                return name, None
         return "", None
 
 
@@ -114,11 +117,13 @@ def _filled_name(node: ast.AST) -> str:
     """The last part of the name of the container that a node adds to."""
     match node:
         case ast.Call(func=ast.Attribute(value=container, attr=verb)) if verb in _ADDING:
-            pass
+            return _last_name(container)
         case ast.Subscript(value=container, ctx=ast.Store()) | ast.AugAssign(target=container, op=ast.Add()):
-            pass
-        case _:
-            return ""
+            return _last_name(container)
+    return ""
+
+
+def _last_name(container: ast.expr) -> str:
     while isinstance(container, ast.Subscript):  # `memory["states"].append(x)`
         container = container.value
     return ast.unparse(container).rpartition(".")[2]

@@ -56,9 +56,8 @@ class Faults:
         key = fault.kind, tuple(frame.site for frame in stack), layer, fault.saved[:1]
         known = self._refused.get(key)
         if known:
-            self._refused[key] = replace(
-                known, count=known.count + 1, bridged=known.bridged and fault.bridged
-            )
+            bridged = known.bridged and fault.bridged
+            self._refused[key] = replace(known, count=known.count + 1, bridged=bridged)
         else:
             self._refused[key] = fault
             self._on_new()
@@ -70,15 +69,22 @@ class Faults:
         for hit in hits:
             for writer in hit.culprits:
                 record = self._record_for(hit, writer, describer)
-                if faulty_pass and describer.path and writer and _follows_the_loop(writer, hit):
-                    record.overwrite = record.overwrite or Overwrite(faulty_pass)
-                    if record.overwrite.faulty_pass is faulty_pass:
-                        self._updates.note(record.overwrite, hit, describer.path)
+                if faulty_pass:
+                    self._note_overwrite(record, hit, faulty_pass)
                 if record.holders is None and hit.saved.inspection:
                     record.fault = describer.with_saving_layer(record.fault, hit.saved.inspection)
                 _add(record, hit)
         if len(self._records) > known:
             self._on_new()
+
+    def _note_overwrite(self, record: _Record, hit: Hit, faulty_pass: FaultyPass) -> None:
+        """A record keeps the facts of the first pass that met it."""
+        if record.writer is None or record.backward is None or not _follows_the_loop(record.writer, hit):
+            return
+        if record.overwrite is None:
+            record.overwrite = Overwrite(faulty_pass)
+        if record.overwrite.faulty_pass is faulty_pass:
+            self._updates.note(record.overwrite, hit, record.backward)
 
     def _faulty_pass(self, hits: list[Hit], describer: Describer) -> FaultyPass | None:
         """Only for a pass that met an update for the first time, as it walks the graph."""
@@ -98,8 +104,8 @@ class Faults:
         if key not in self._records:
             gpu_operator = gpu_saves.operator_of(hit.node)
             fault = Fault(
-                Kind.FREED if writer and writer.frees else Kind.OVERWRITTEN,
-                None,
+                kind=Kind.FREED if writer and writer.frees else Kind.OVERWRITTEN,
+                write=None,
                 saver=gpu_operator or _operation(hit.node),
                 tensor=describe(saved.tensor),
                 is_gradient=saved.is_gradient,
@@ -131,7 +137,9 @@ class Faults:
                 if not record.fault.is_gradient or self._gradient_errors.largest(record.writer):
                     certain.append(record)
         # A gradient that only looks shared is common. Alone, a plain run can tell; beside other faults, nothing can.
-        return certain if certain or self._refused else harmful
+        if certain or self._refused:
+            return certain
+        return harmful
 
     def _fault(self, record: _Record) -> Fault:
         writer = record.writer

@@ -71,23 +71,23 @@ def _objects_in(value: Any) -> Iterator[tuple[int | str, Any]]:
 @functools.lru_cache(maxsize=_MOST_NAMES)
 def is_hidden(name: Any) -> bool:
     """Names that cannot be written in source, and IPython's history."""
-    return (
-        not isinstance(name, str)
-        or not name.isidentifier()
-        or bool(re.fullmatch(r"__.*|_\d*|_oh|Out|exit|quit", name))
-    )
+    if not isinstance(name, str) or not name.isidentifier():
+        return True
+    return bool(re.fullmatch(r"__.*|_\d*|_oh|Out|exit|quit", name))
 
 
 def _holder(name: str, value: Any, key: int) -> str | None:
     """The name if its value is on the storage, and `name[]` if an item of its value is."""
     if is_tensor(value):
         return name if storage_key(value) == key else None
-    return f"{name}[]" if key in map(storage_key, tensors_in(value)) else None
+    if key in map(storage_key, tensors_in(value)):
+        return f"{name}[]"
+    return None
 
 
 def holders(frame: FrameType, key: int) -> frozenset[str]:
     """All the names in a frame that hold a storage."""
-    found = {_holder(name, value, key) for name, value in visible(frame, 1)}
+    found = {_holder(name, value, key) for name, value in visible(frame, depth=1)}
     return frozenset(filter(None, found))
 
 

@@ -10,7 +10,7 @@ from types import FrameType
 
 from depinplace.runtime.control.lines import LineWatcher
 from depinplace.runtime.python.sites import CallPath
-from depinplace.runtime.tracing.saved import Saved, Writer, same_values
+from depinplace.runtime.tracing.saved import Saved, Writer
 from depinplace.runtime.tracing.tracer import Tracer
 from depinplace_codemods.facts.faults import Frame, Write
 from depinplace_codemods.facts.places import Site
@@ -29,17 +29,24 @@ class Poller:
         self._lines.poll(self._poll)
 
     def _poll(self, frame: FrameType) -> None:
-        tracer = self._tracer
-        for saved in list(tracer.copied):
-            watched = saved.path in self._paths and saved.is_shared and saved not in self._changed
-            if watched and not same_values(saved.tensor, saved.original):
+        """Runs before each line, so a change that it sees comes from the previous one."""
+        for saved in list(self._tracer.copied):
+            is_watched = saved.path in self._paths and saved.is_shared and saved not in self._changed
+            if is_watched and saved.differs():
                 self._changed.add(saved)
-                if not saved.writers() and self._previous:
-                    tracer.tick += 1
-                    tracer.storages.start_log(saved).ticks[self._writer()] = tracer.tick
-        inner, *outer = map(tracer.sites.site, tracer.sites.frames(frame))
+                self._blame_previous_line(saved)
+        sites = self._tracer.sites
+        inner, *outer = map(sites.site, sites.frames(frame))
         line = frame.f_lineno or inner.line
         self._previous = Site(inner.unit, line, line, function=inner.function), *outer
+
+    def _blame_previous_line(self, saved: Saved) -> None:
+        if saved.writers() or not self._previous:
+            return
+        tracer = self._tracer
+        tracer.tick += 1
+        log = tracer.storages.start_log(saved)
+        log.ticks[self._writer()] = tracer.tick
 
     def _writer(self) -> Writer:
         path = self._tracer.sites.intern(self._previous)

@@ -42,6 +42,7 @@ def _set_data(tracer: Tracer, descriptor: Any, tensor: torch.Tensor, data: torch
             saved.replacement = Replacement(data.detach(), maker)
             tracer.copied.add(saved)
             tracer.log_write(tensor, tracer.storages.start_log(saved), "data assignment")
+            tracer.suspects.note_overwritten(saved)
     descriptor.__set__(tensor, data)
 
 

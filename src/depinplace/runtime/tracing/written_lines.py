@@ -51,8 +51,9 @@ class WrittenLines:
 
     def before_backward(self, this: Pass) -> AbstractContextManager[None]:
         """The function that `vjp` returns runs a graph that we did not see being saved, maybe after a write."""
-        has_written_since = 0 < self._hooks.suspensions == self._suspensions_at_last_write
-        if has_written_since and any(map(is_transformed, this.roots)):
+        transforms_run = self._hooks.suspensions
+        wrote_since_transform = transforms_run > 0 and transforms_run == self._suspensions_at_last_write
+        if wrote_since_transform and any(map(is_transformed, this.roots)):
             self._outcome.trace.wrote_in_transform = True
         return nullcontext()
 
@@ -60,6 +61,7 @@ class WrittenLines:
         """The writes that overwrote a tensor that no backward pass has used, less the faults."""
         suspects = set(self._in_transforms)
         for writer in self._tracer.suspect_writers():
-            suspects.update(writer.path.sites[:1])
+            if writer.path.sites:
+                suspects.add(writer.path.sites[0])
         faulty = {fault.written[0].site for fault in self._outcome.trace.faults if fault.written}
         return suspects - faulty

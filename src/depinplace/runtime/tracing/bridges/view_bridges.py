@@ -94,18 +94,15 @@ class ViewBridges:
         if restricted is None:
             return self._tracer.write(call)
         target, whole = call.targets[0], restricted.whole
+        # A write wipes the history of all the views on a storage, so these are asked first.
+        pieces = self._pieces_beside(target, restricted)
+        written = _splits_behind(target, pieces)
 
         def reporter(origin: _Origin) -> Callable[..., None]:
             """The fault is described now, while the write is on the stack, and may be reported from a hook."""
             fault = fault_at(origin.kind, call, saved=origin.stack, saver=origin.operation)
             return lambda *gradients: report(fault)
 
-        # A write wipes the history of all the views on a storage, so this is asked first.
-        pieces: _Pieces = []
-        if restricted.was_split and _is_tracked(target):
-            pieces = restricted.live_pieces()
-            pieces += self._named_views_of_pieces(target, pieces)
-        written = _splits_behind(target, pieces)
         result = self._tracer.write(call)
         for origin in written:
             reporter(origin)()
@@ -119,6 +116,13 @@ class ViewBridges:
                 self._write_through(whole.source, root_of(target))
         return result
 
+    def _pieces_beside(self, target: torch.Tensor, restricted: _Restricted) -> _Pieces:
+        """The restricted views on the target's storage that the program still holds."""
+        if not restricted.was_split or not _is_tracked(target):
+            return []
+        pieces = restricted.live_pieces()
+        return pieces + self._named_views_of_pieces(target, pieces)
+
     def _named_views_of_pieces(self, target: torch.Tensor, pieces: _Pieces) -> _Pieces:
         """A view of a piece is restricted too, and can outlive it: `[part.view(...) for part in x.split(...)]`."""
         views, key = [], storage_key(target)
@@ -126,10 +130,11 @@ class ViewBridges:
         for frame in self._tracer.sites.frames():
             for _, value in names.visible(frame, 1):
                 for tensor in tensors_in(value):
-                    if id(tensor) not in seen and storage_key(tensor) == key:
-                        seen.add(id(tensor))
-                        if splits := _splits_behind(tensor, []):
-                            views.append((tensor, splits[0]))
+                    if id(tensor) in seen or storage_key(tensor) != key:
+                        continue
+                    seen.add(id(tensor))
+                    if splits := _splits_behind(tensor, []):
+                        views.append((tensor, splits[0]))
         return views
 
     def _write_through(self, source: torch.Tensor, copy: torch.Tensor) -> None:
