@@ -48,8 +48,8 @@ class Project:
             pipeline.Job(Request(path=path, **options), repair=False), shared=self._servers
         )
 
-    def fix(self, path=None, dry_run=False, unsafe_fixes=None, **options):
-        job = pipeline.Job(Request(path=path, **options), True, dry_run, unsafe_fixes)
+    def fix(self, path=None, dry_run=False, unsafe_fixes=None, use=(), **options):
+        job = pipeline.Job(Request(path=path, **options), True, dry_run, unsafe_fixes, use=use)
         return pipeline.perform(job, shared=self._servers)
 
     def cli(self, *args, **options):

@@ -27,6 +27,7 @@ class Rank(IntEnum):
     LIKELY_COPY = auto()  # the run had no name for the tensor
     GUARDED_COPY = auto()  # of what may be None or a number
     WRITE_BACK = auto()
+    INFERENCE_MODE = auto()  # it copies nothing, but slows down all that the block computes
     SHARED_LAYER_FLAG = auto()  # it also changes layers or calls that do no harm
     # The training loop changes, and each step gets the same gradients.
     DETACH = auto()

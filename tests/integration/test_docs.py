@@ -31,13 +31,14 @@ def test_each_rule_makes_the_edit_that_the_manual_shows(project, rule):
     lines = blocks(REPAIRS.partition(f"### {rule}\n")[2], "diff")[0].splitlines(keepends=True)
     before, after = (start + "".join(line[1:] for line in lines if line[0] != mark) for mark in "+-")
     project.write("train.py", before, header="")
-    report = project.fix("train.py", unsafe_fixes=True)
+    report = project.fix("train.py", unsafe_fixes=True, use=(rule,) if f"--use {rule}" in REPAIRS else ())
     assert project.read("train.py") == after, str(report)
     assert {finding.repair.rule for finding in report.findings} == {rule}
 
 
 def test_each_kind_is_described():
-    assert set(KINDS) == set(Kind) == set(re.findall(r"^\| `([a-z-]+)` \|", REPAIRS, flags=re.MULTILINE))
+    faults = (ROOT / "docs/faults.md").read_text()
+    assert set(KINDS) == set(Kind) == set(re.findall(r"^\| `([a-z-]+)` \|", faults, flags=re.MULTILINE))
 
 
 def test_the_python_and_the_settings_in_the_manual(block):

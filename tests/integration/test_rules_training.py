@@ -22,7 +22,7 @@ def test_a_stale_graph_is_repaired_only_on_request(project, repair, name):
     case.copy_to(project)
     report = project.fix("train.py")
     assert (report.exit_code, case.files_in(project)) == (1, case.files)
-    assert {finding.kind for finding in report.findings} == {"stale-graph"}
+    assert {finding.repair.status for finding in report.findings} == {"needs-unsafe-fixes"}
 
     assert "weaker check" in str(repair(case, unsafe_fixes=True))
 

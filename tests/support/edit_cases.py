@@ -3,10 +3,11 @@
 Each table is a case. Its `program` is a diff: the lines with `-` are only in the program before the rule's first
 edit, and those with `+` only after it. `files` holds the rest of the project. Instead of a diff, a case may have
 `refused`, the words of the obstacle, or `offered = false`. A table `defaults` gives keys to all the cases.
+`prelude` stands above the program. Each of a case's `variants` is a case, with more code below the prelude.
 
 The facts name code by its text, with `@2` for the second place that has this text:
 
-- `write`, `saved`, `backward`: a place, or a stack of them with the innermost first. `holders`: the names of
+- `write`, `saved`, `origin`, `backward`: a place, or a stack of them with the innermost first. `holders`: the names of
   the tensor there. `kind`, `saver` and `saved_result` are as in `Fault`.
 - `layer`: where the layer that wrote was built.
 - `networks`, `optimizers`, `schedulers`: each name with letters that stand for its parameters. `wanted`,
@@ -41,7 +42,17 @@ def all_cases():
         tables = tomllib.loads(path.read_text())
         defaults = tables.pop("defaults", {})
         for name, table in tables.items():
-            cases[f"{path.stem}: {name}"] = Case(path.stem, defaults | table)
+            cases |= _variants(path.stem, name, defaults | table)
+    return cases
+
+
+def _variants(rule, name, facts):
+    if "variants" not in facts:
+        return {f"{rule}: {name}": Case(rule, facts)}
+    cases = {}
+    for variant, text in facts["variants"].items():
+        prelude = facts.get("prelude", "") + text + "\n"
+        cases[f"{rule}: {name}: {variant}"] = Case(rule, facts | {"prelude": prelude})
     return cases
 
 
@@ -87,6 +98,7 @@ class Case:
             Kind(facts.get("kind", Kind.OVERWRITTEN)),
             Write(self._stack("write"), "", is_update="updated" in facts, layer=layer),
             saved=self._stack("saved"),
+            origin=self._stack("origin"),
             saver=facts.get("saver", ""),
             saved_result=facts.get("saved_result", False),
             backward=backward,
@@ -118,7 +130,9 @@ class Case:
             wanted=_parameters(facts.get("wanted", "")),
             updated=_parameters(facts.get("updated", "")),
             foreign=(frozenset(facts.get("foreign", ())),) * depth,
-            needs_saved=facts.get("needs_saved", True),
+            behind_saved=_parameters(
+                facts.get("updated" if facts.get("needs_saved") is False else "wanted", "")
+            ),
             spans_iterations=facts.get("spans_iterations", False),
             lines_stepped=reached,
             lines_built=reached,

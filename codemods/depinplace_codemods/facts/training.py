@@ -43,10 +43,14 @@ class Training:
     updated: Parameters = frozenset()  # by the write
     frozen: Parameters = frozenset()
     foreign: tuple[frozenset[str], ...] = ()  # per frame, the tensors that lead to no wanted parameter
-    needs_saved: bool = True  # False if the wanted gradients do not pass the tensor at fault
+    behind_saved: Parameters = frozenset()  # their gradients pass the tensor at fault
     spans_iterations: bool = False  # the graph was made in an earlier round of the loop
     lines_stepped: frozenset[Line] = frozenset()  # under which an optimizer stepped
     lines_built: frozenset[Line] = frozenset()  # under which an optimizer was built
+
+    @property
+    def needs_saved(self) -> bool:
+        return not self.wanted.isdisjoint(self.behind_saved)
 
 
 class Form(Enum):

@@ -94,12 +94,18 @@ def _guarded(source: Source, operand: cst.BaseExpression, tail: str) -> tuple[Ch
 
 
 def _copy_items(project: Project, container: cst.BaseExpression) -> tuple[Change, ...]:
-    """A recurrent state is often None at first."""
     source = project.source_of(container)
     name = source.code(container)
-    is_sure = all(isinstance(value, cst.Tuple) for value in values(project, container))
-    closing = ")" if is_sure else f") if isinstance({name}, tuple) else {name}"
-    return source.prefix(container, "tuple(t.clone() for t in "), source.suffix(container, closing)
+    made = values(project, container)
+    if made and all(isinstance(value, cst.Dict | cst.DictComp) for value in made):
+        opening, closing = "{k: t.clone() for k, t in ", ".items()}"
+    elif made and all(isinstance(value, cst.List | cst.ListComp) for value in made):
+        opening, closing = "[t.clone() for t in ", "]"
+    elif all(isinstance(value, cst.Tuple) for value in made):
+        opening, closing = "tuple(t.clone() for t in ", ")"
+    else:  # a recurrent state is often None at first
+        opening, closing = "tuple(t.clone() for t in ", f") if isinstance({name}, tuple) else {name}"
+    return source.prefix(container, opening), source.suffix(container, closing)
 
 
 def _obstacle(project: Project, node: cst.CSTNode, operand: cst.BaseExpression) -> Obstacle | None:

@@ -17,6 +17,7 @@ from depinplace_codemods.ranks import Rank
 from depinplace_codemods.source import syntax
 from depinplace_codemods.source.project import Project
 
+_LONGEST_REPEATED = 40  # characters of a list that is spelled twice
 _HOLDS = f"the loss is complete before the update, its gradients arrive where they did, and {cutting.HOLDS}"
 
 
@@ -35,7 +36,11 @@ def gradients_first(fault: Fault, project: Project) -> Iterator[Edit]:
     stem = syntax.last_name(syntax.dotted(loss) or "").replace("loss", "").strip("_")
     gradients = source.unused_name(f"{stem}_grads".lstrip("_"))
     parameter, gradient = source.unused_name("param"), source.unused_name("grad")
-    arguments = f"{source.code(loss)}, {limit.listed}, retain_graph=True, allow_unused=True"
+    listed, naming = limit.listed, []
+    if len(listed) > _LONGEST_REPEATED:
+        listed = source.unused_name(f"{stem}_params".lstrip("_"))
+        naming = [f"{listed} = {limit.listed}"]
+    arguments = f"{source.code(loss)}, {listed}, retain_graph=True, allow_unused=True"
     taking = f"{gradients} = torch.autograd.grad({arguments})"
     indent = source.module.default_indent
     body = [f"{indent}{parameter}.grad = {gradient}"]
@@ -44,8 +49,8 @@ def gradients_first(fault: Fault, project: Project) -> Iterator[Edit]:
         body = [f"{indent}if {gradient} is not None:", f"{indent * 2}{parameter}.grad = {added}"]
     changes: tuple[Change, ...] = (
         *source.import_torch(),
-        source.lines_before(block.statements[start], taking, origin=source.start(call)[0]),
-        source.replace(call, f"for {parameter}, {gradient} in zip({limit.listed}, {gradients}):"),
+        source.lines_before(block.statements[start], *naming, taking, origin=source.start(call)[0]),
+        source.replace(call, f"for {parameter}, {gradient} in zip({listed}, {gradients}):"),
         source.lines_after(line, *body),
     )
     description = f"take the gradients of `{source.brief(loss)}` before the update"

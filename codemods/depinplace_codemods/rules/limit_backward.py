@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from depinplace_codemods.analysis.training import cutting, limiting, ordering
+from depinplace_codemods.analysis.training import cutting, limiting, optimizers, ordering
 from depinplace_codemods.edits import Edit
 from depinplace_codemods.facts.faults import Fault
 from depinplace_codemods.ranks import Rank
@@ -18,12 +18,17 @@ def limit_backward(fault: Fault, project: Project) -> Iterator[Edit]:
     training = fault.backward.training
     if training.needs_saved or not training.names:
         return
-    if limit := limiting.limit(project, fault.backward, training.names[0], call, training.wanted):
-        yield Edit(
-            (limit.added_to(project, call),),
-            "limit the backward pass to the parameters it is for",
-            Rank.LIMIT_BACKWARD,
-            cutting.HOLDS,
-            limit.obstacle,
-            limits_backward=True,
-        )
+    names = training.names[0]
+    limit = limiting.limit(project, fault.backward, names, call, training.wanted)
+    if limit is None:
+        return
+    # The step stays where it is, so the pass must not reach the updated network in any configuration.
+    obstacle = limit.obstacle or optimizers.may_gain(project, training, names, among=training.behind_saved)
+    yield Edit(
+        (limit.added_to(project, call),),
+        "limit the backward pass to the parameters it is for",
+        Rank.LIMIT_BACKWARD,
+        cutting.HOLDS,
+        obstacle or optimizers.may_tie(project, names),
+        limits_backward=True,
+    )

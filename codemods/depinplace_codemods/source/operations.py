@@ -137,6 +137,11 @@ RANDOM = _names("""
     bernoulli cauchy dropout exponential geometric gumbel_softmax log_normal multinomial normal rand rand_like randint
     randn randn_like random randperm rrelu scaled_dot_product_attention uniform
 """)
+# All of torch's ways to run a function during a backward pass.
+GRADIENT_HOOKS = _names("""
+    register_backward_hook register_full_backward_hook register_full_backward_pre_hook register_hook
+    register_multi_grad_hook register_post_accumulate_grad_hook
+""")
 # Inside these, autograd records what it would record outside.
 KEEP_GRAD_MODE = _names("autocast enable_grad open record_function")
 GRAD_MODES = _names("autocast enable_grad inference_mode no_grad")

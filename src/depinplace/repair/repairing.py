@@ -14,7 +14,7 @@ from depinplace.findings import Alternative, Repair, Verification
 from depinplace.repair import describing, edited
 from depinplace.repair.alternatives import Alternatives
 from depinplace.repair.choice import choose, identity
-from depinplace.repair.offers import Candidates, Offers
+from depinplace.repair.offers import Candidates, Offers, Options
 from depinplace.repair.policy import Policy
 from depinplace.repair.search import Progress, Search
 from depinplace.repair.verdict import Verifier
@@ -63,6 +63,7 @@ class Repairer:
         offers = Offers(
             self.candidates, policy, _unprovable_lines(subjects, repairs), _inexact_lines(subjects)
         )
+        repairs.notes += _unused_rules(policy, offers.allowed(faults))
         search, safe, unsafe = self._search(verifier, offers, faults, repairs)
         final = unsafe if policy.unsafe_fixes else safe
         if unsafe is not final:
@@ -155,6 +156,13 @@ class Repairer:
             if suggestion := suggestions.get((site.unit, site.end_line)):
                 repairs.by_line[line_of(fault)] = suggestion
         repairs.verifications += [replace(each, check="library") for each in found.verifications]
+
+
+def _unused_rules(policy: Policy, options: Options) -> list[str]:
+    offered = {edit.rule for edits in options.values() for edit in edits}
+    return [
+        f"The rule {rule} was not used: it has no edit here." for rule in policy.use if rule not in offered
+    ]
 
 
 def _package_of(file: str) -> str:

@@ -16,6 +16,7 @@ from depinplace.repair.offers import Options
 from depinplace.repair.verdict import Verdict, Verifier
 from depinplace_codemods.edits import Edit, Move
 from depinplace_codemods.facts.faults import Fault, Kind
+from depinplace_codemods.ranks import Rank
 
 MOST_TRIALS = 60
 _FAINT_ERROR = 1e-2  # a silent fault with a smaller effect could hide within the tolerance
@@ -122,8 +123,16 @@ class Search:
         unexplained = {saved_sites(fault) for fault in verdict.remaining if fault.write is None}
         helpful: Batch = {}
         useless: Batch = {}
+        known = set(map(identity, self._progress.remaining))
+        has_new_order = any(
+            fault.kind is Kind.ORDER and identity(fault) not in known for fault in verdict.remaining
+        )
         for edit, faults in batch.items():
-            if any(identity(fault) not in left and saved_sites(fault) not in unexplained for fault in faults):
+            if edit.rank is Rank.SWAP_UPDATES and has_new_order:  # now the other update comes too early
+                useless[edit] = faults
+            elif any(
+                identity(fault) not in left and saved_sites(fault) not in unexplained for fault in faults
+            ):
                 helpful[edit] = faults
             else:
                 useless[edit] = faults

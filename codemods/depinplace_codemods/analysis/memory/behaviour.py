@@ -16,7 +16,7 @@ import libcst as cst
 from depinplace_codemods.analysis.memory.aliases import Aliases
 from depinplace_codemods.analysis.memory.records import Behaviour, Memory, overlap
 from depinplace_codemods.analysis.names import definitions as defined
-from depinplace_codemods.analysis.names import uses
+from depinplace_codemods.analysis.names import surgery, uses
 from depinplace_codemods.analysis.names.definitions import Installed, Instance, Value
 from depinplace_codemods.analysis.names.uses import Use
 from depinplace_codemods.analysis.names.values import (
@@ -63,7 +63,30 @@ def of_callable(project: Project, called: cst.BaseExpression, use: Use) -> Behav
     found = [_of_value(project, value, use, called) for value in values(project, called)]
     if _is_for_outsiders(project, called):
         return _unknown(use)
+    if any(is_layer(project, value) for value in values(project, called)) and _may_lose_layers(project):
+        found.append(Behaviour(returns=_first(use), results_differ=False))
     return _joined(found) if found else _unknown(use)
+
+
+def _may_lose_layers(project: Project) -> bool:
+    """Whether the project may put something like `Identity` in the place of any layer."""
+    if _may_lose_layers not in project.answers:
+        project.answers[_may_lose_layers] = False  # the replacements may have layers of their own
+        project.answers[_may_lose_layers] = any(
+            _passes_input_on(project, layer) for layer in surgery.replacements(project)
+        )
+    return bool(project.answers[_may_lose_layers])
+
+
+def _passes_input_on(project: Project, layer: Value) -> bool:
+    if isinstance(layer, Function):
+        aliases = aliases_in(project, layer)
+        return aliases is None or any(
+            isinstance(m.origin, cst.Param) for _, each in aliases.results for m in each
+        )
+    assert isinstance(layer, cst.Call)
+    does = of_layer(project, layer, Use(layer, (cst.Arg(cst.Name("input")),)), layer)
+    return bool(does.returns) and not does.writes  # one activation in the place of another changes nothing
 
 
 def _is_for_outsiders(project: Project, called: cst.BaseExpression) -> bool:

@@ -1,9 +1,10 @@
-"""Whether a forward hook, registered in this run or not, may keep a tensor that passes through a layer."""
+"""Whether a forward hook, registered in this run or not, may keep or replace a tensor that passes through a layer."""
 
 from __future__ import annotations
 
 import libcst as cst
 
+from depinplace_codemods.analysis.memory.aliases import Aliases
 from depinplace_codemods.analysis.memory.behaviour import aliases_in, calls_layer
 from depinplace_codemods.analysis.names import definitions as defined
 from depinplace_codemods.analysis.names.values import values
@@ -45,6 +46,17 @@ def _may_keep(project: Project, hook: cst.BaseExpression, only_input: bool = Fal
             tensors = tensors[:1]
         if any(memory.origin in tensors for memory in aliases.escaped):
             return True
+        if not only_input and _may_replace(aliases, output=parameters[-1:]):
+            return True
+    return False
+
+
+def _may_replace(aliases: Aliases, output: list[cst.Param]) -> bool:
+    """What a hook returns takes the output's place, and may be the layer's input or a stored tensor."""
+    for _, result in aliases.results:
+        for memory in result:
+            if memory.is_outside or (isinstance(memory.origin, cst.Param) and memory.origin not in output):
+                return True
     return False
 
 

@@ -39,6 +39,8 @@ class Sharing:
         self, write: cst.CSTNode, target: cst.BaseExpression, rebinds: bool, depth: int = 0
     ) -> Obstacle | None:
         """`write`, in the frame at `depth`, changes `target`. With `rebinds`, the edit gives it the new value."""
+        if self._always_fails(write, target):
+            return None
         own = syntax.base_name(target) if rebinds else None
         self._asked.clear()
         return (
@@ -59,6 +61,15 @@ class Sharing:
         """For a call that will no longer write to its argument."""
         self._asked.clear()
         return self._at_call(call, argument)
+
+    def _always_fails(self, write: cst.CSTNode, target: cst.BaseExpression) -> bool:
+        """`x -= 1` on the whole of an expanded tensor fails in every mode, so nobody can have relied on it."""
+        fault, source = self._fault, self._project.source_of(write)
+        if fault.kind is not Kind.EXPANDED or not fault.saved or not isinstance(write, cst.AugAssign):
+            return False
+        made = flow.definition(source, write, target.value) if isinstance(target, cst.Name) else None
+        expansion = self._project[fault.saved[0].site.unit].first_node_at(fault.saved[0].site)
+        return made is not None and made[1] is expansion
 
     def _obstacle(self, reason: str, node: cst.CSTNode, is_reader: bool = False) -> Obstacle:
         return Obstacle(reason, self._project.site_of(node), is_reader)
@@ -121,7 +132,9 @@ class Sharing:
             if not overlap(passing, value) or not self._may_precede(node, write):
                 continue
             if registration := hooks.hook_that_keeps(self._project, node):
-                return self._obstacle("a forward hook may keep the tensor", registration)
+                return self._obstacle(
+                    "a forward hook may keep the tensor, or put another in its place", registration
+                )
         return None
 
     def _may_precede(self, node: cst.CSTNode, write: cst.CSTNode) -> bool:

@@ -50,6 +50,7 @@ Value = cst.CSTNode | Installed | Instance | Item | Unknown
 UNKNOWN = Unknown()
 ANYTHING: frozenset[Value] = frozenset([UNKNOWN])
 _COMPUTED_NAME = "<computed>"
+_NESTED_CLASS = r"\n[ \t]+class \w+\([^)]*\b[a-z_]\w*[,)]"  # with a variable among its bases
 _PLAIN_DECORATORS = ("torch.", "builtins.", "abc.", "typing.", "dataclasses.")
 
 
@@ -237,6 +238,8 @@ def field(project: Project, owners: Iterable[Value], attribute: cst.Attribute) -
             stored = _stored_by_others(project, name) + _stored_by(project, classes, name)
             if not stored or reflection.is_quoted(project, name):
                 values += _stored_by_computed_name(project, classes, name)
+            if _stored_by(project, classes, _COMPUTED_NAME):
+                values += _given_by_keyword(project, classes, name)
             values += stored or [UNKNOWN]
         elif syntax.dotted(owner if isinstance(owner, cst.Name) else None) != "None":
             values += [UNKNOWN, *_stored_by_others(project, name)]
@@ -363,14 +366,31 @@ def _stored_by_computed_name(project: Project, classes: Iterable[cst.ClassDef], 
     return [*found]
 
 
+def _given_by_keyword(project: Project, classes: frozenset[cst.ClassDef], name: str) -> list[Value]:
+    """A constructor may store each of its `**options` as an attribute."""
+    found: list[Value] = []
+    for source in project.mentioning(name, rf"[(,]\s*{name}\s*="):
+        for occurrence in source.occurrences(name):
+            argument, call = source.parent(occurrence), source.enclosing(occurrence, cst.Call)
+            if not isinstance(argument, cst.Arg) or argument.keyword is not occurrence or call is None:
+                continue
+            if not classes.isdisjoint(classes_of(project, call)):
+                found.append(argument.value)
+    return found
+
+
 @remembered
 def _stored_by_others(project: Project, name: str) -> list[Value]:
     """`model.head = nn.Identity()`, anywhere."""
     values: list[Value] = []
-    for source in project.mentioning(name, rf"(?<!\bself)\.{name}\s*=(?!=)"):
+    for source in project.mentioning(name, rf"(?<!\bself)\.{name}\b[^\n(=<>!]*=(?!=)"):
         for attribute in source.attributes(name):
             if is_target(source, attribute) and not self_class(project, attribute.value):
                 values += stored_in(project, attribute)
+    for source in project.mentioning(name, _NESTED_CLASS):
+        for own in _classes_in(source, source.module):
+            if any(isinstance(base, cst.Param) for base in bases(project, own)):  # it may extend any class
+                values += _fields(project, own).get(name, ())
     for call in reflection.assignments(project, name):
         if not self_class(project, call.args[0].value):
             values.append(call.args[-1].value)

@@ -147,15 +147,34 @@ def members(project: Project, container: Value) -> list[Member]:
     return [Member(member.value, member.branches | {cst.Pass()}) for member in found]
 
 
+@remembered_or(True)
 def _loses_nothing(project: Project, node: cst.CSTNode) -> bool:
     """False if the code around a container's name may replace or remove a member."""
     source = project.source_of(node)
     part = source.parent(node)
+    if isinstance(part, cst.Assign | cst.Arg):
+        return all(_loses_nothing(project, access) for access in _under_other_names(project, part))
     if not isinstance(part, cst.Subscript | cst.Attribute) or part.value is not node:
         return True
     if isinstance(part, cst.Attribute) and part.attr.value in ("pop", "remove", "clear", "_modules"):
         return False
     return not defined.is_target(source, part)
+
+
+def _under_other_names(project: Project, handing: cst.Assign | cst.Arg) -> Iterator[cst.CSTNode]:
+    """The uses of the variable or the parameter that takes a value."""
+    if isinstance(handing, cst.Assign):
+        for assigned in handing.targets:
+            yield from mentions.accesses(project, assigned.target)
+        return
+    call = project.parent(handing)
+    if not isinstance(call, cst.Call) or handing.star:
+        return
+    for function in defined.definitions(project, call.func):
+        if isinstance(function, Function):
+            for parameter in syntax.parameter_nodes(function):
+                if uses.arguments_for(project, parameter, uses.Use(call, tuple(call.args))) == [handing]:
+                    yield from mentions.accesses(project, parameter)
 
 
 def _conditions(project: Project, node: cst.CSTNode) -> frozenset[cst.CSTNode]:

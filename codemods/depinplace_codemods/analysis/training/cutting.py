@@ -15,23 +15,23 @@ from depinplace_codemods.analysis.names import definitions as defined
 from depinplace_codemods.analysis.names import uses
 from depinplace_codemods.analysis.training import optimizers
 from depinplace_codemods.analysis.training.effect_reader import effects_of
-from depinplace_codemods.analysis.training.effects import BACKWARDS, Action, Event
+from depinplace_codemods.analysis.training.effects import BACKWARDS, Action, Event, total
 from depinplace_codemods.analysis.training.holdings import Variables
-from depinplace_codemods.analysis.training.steps import stepped_by
+from depinplace_codemods.analysis.training.steps import is_optimizer, stepped_by
 from depinplace_codemods.edits import Obstacle
 from depinplace_codemods.facts.faults import Backward
 from depinplace_codemods.facts.training import Names, Parameters, Role, Training
-from depinplace_codemods.source import syntax
+from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
 from depinplace_codemods.source.tree import LOOPS, Function, remembered
 
 HOLDS = "every other step that the project can take clears its gradients first"
-# All of torch's ways to put code between a backward pass and `.grad`.
 _HOOKING = (
-    *("register_hook", "register_post_accumulate_grad_hook", "register_multi_grad_hook"),
-    *("register_backward_hook", "register_full_backward_hook", "register_full_backward_pre_hook"),
-    *("DistributedDataParallel", "FullyShardedDataParallel", "fully_shard"),
+    *sorted(operations.GRADIENT_HOOKS),
+    "DistributedDataParallel",
+    "FullyShardedDataParallel",
+    "fully_shard",
 )
 
 
@@ -47,9 +47,26 @@ def obstacle(
     for step, optimizer in open_steps(project, names, call):
         if step not in served and (found := _unseen(project, backward.training, step, optimizer)):
             return found
+    if method := _step_as_value(project):
+        reason = "this step may be called anywhere, and want a gradient that would be cut"
+        return Obstacle(reason, project.site_of(method))
     for use in uses_of_leftovers(project, backward, names, call):
         if not use.target.is_known or not use.target.parameters <= kept:
             return Obstacle("this may use a gradient that would be cut", project.site_of(use.node))
+    return None
+
+
+def _step_as_value(project: Project) -> cst.Attribute | None:
+    """`optimizer.step` without a call, as in a list of callbacks."""
+    for source in project.loaded_with("step"):
+        for method in source.attributes("step"):
+            is_called = isinstance(source.parent(method), cst.Call)
+            if (
+                not is_called
+                and not defined.is_target(source, method)
+                and is_optimizer(project, method.value)
+            ):
+                return method
     return None
 
 
@@ -96,12 +113,13 @@ def _uses_after(project: Project, names: Names, node: cst.CSTNode) -> Iterator[E
     for path in (*paths, following):
         for use in _uncleared(path):
             # The run has checked what follows on every path.
-            if use.target.is_known or not use.branches <= own[-1].branches:
+            is_checked = use.branches <= own[-1].branches
+            if not is_checked or (use.target.is_known and use.action is Action.USE):
                 yield use
 
 
 def _events_in(project: Project, names: Names, statements: Sequence[cst.CSTNode]) -> list[Event]:
-    return [event for statement in statements for event in effects_of(project, names, statement).events]
+    return total(effects_of(project, names, statement, unrolled=True) for statement in statements).events
 
 
 def _split_at(events: list[Event], node: cst.CSTNode) -> tuple[list[Event], list[Event]]:
@@ -115,7 +133,8 @@ def _split_at(events: list[Event], node: cst.CSTNode) -> tuple[list[Event], list
 def _uncleared(events: list[Event]) -> Iterator[Event]:
     for index, use in enumerate(events):
         earlier = events[:index]
-        if use.action is not Action.USE or any(clear.clears_for(use) for clear in earlier):
+        may_clip = use.action is Action.EXPOSE and use.target.role is Role.PARAMETER_LIST
+        if not (use.action is Action.USE or may_clip) or any(clear.clears_for(use) for clear in earlier):
             continue
         # Of what the run has not named, `_unseen` checks the steps, and a later pass has its own.
         has_own_pass = any(event.action is Action.ADD for event in earlier)

@@ -12,9 +12,10 @@ from dataclasses import replace
 import libcst as cst
 
 from depinplace_codemods.analysis import flow
-from depinplace_codemods.analysis.memory.behaviour import is_tensor_method
+from depinplace_codemods.analysis.memory import records
+from depinplace_codemods.analysis.memory.behaviour import aliases_in, is_tensor_method
 from depinplace_codemods.analysis.names import definitions as defined
-from depinplace_codemods.analysis.names import uses
+from depinplace_codemods.analysis.names import reflection, uses
 from depinplace_codemods.analysis.names.values import values
 from depinplace_codemods.analysis.training.effects import BACKWARDS, Action, Effects, Event
 from depinplace_codemods.analysis.training.holdings import (
@@ -26,11 +27,11 @@ from depinplace_codemods.analysis.training.holdings import (
     constant_key,
     joined,
 )
-from depinplace_codemods.analysis.training.steps import stepped_by
+from depinplace_codemods.analysis.training.steps import may_be_wrapper, stepped_by
 from depinplace_codemods.facts.training import Names, Role
 from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
-from depinplace_codemods.source.tree import Function
+from depinplace_codemods.source.tree import Function, remembered
 
 _MOST_FUNCTIONS = 200
 _STEP_HOOKS = (
@@ -44,9 +45,10 @@ _READING_METHODS = operations.READ_ITEMS | {
 }
 
 
-def effects_of(project: Project, names: Names, node: cst.CSTNode) -> Effects:
+def effects_of(project: Project, names: Names, node: cst.CSTNode, unrolled: bool = False) -> Effects:
+    """With `unrolled`, a loop over a list of agents gives its events once for each of them."""
     source = project.source_of(node)
-    reader = _Reader(project, Variables(project, names, source.scope(node)))
+    reader = _Reader(project, Variables(project, names, source.scope(node)), unrolled)
     reader.visit(node)
     is_caught = any(isinstance(around, cst.Try) for around in source.statements_around(node)[1:])
     reader.effects.jumps = flow.may_jump(source, node) or (reader.raises and is_caught)
@@ -54,12 +56,14 @@ def effects_of(project: Project, names: Names, node: cst.CSTNode) -> Effects:
 
 
 class _Reader:
-    def __init__(self, project: Project, variables: Variables) -> None:
-        self._project = project
+    def __init__(self, project: Project, variables: Variables, unrolls: bool) -> None:
+        self._project, self._unrolls = project, unrolls
+        self._rounds: list[int] = []  # of the unrolled loops around the node being read
         self._variables = variables
         self._calls: list[cst.Call] = []  # that lead to the function being read
         self._open: list[Function] = []
         self._followed = 0
+        self._in_backward = False
         self.effects = Effects()
         self.raises = False  # on purpose, so that a handler may go on from there
 
@@ -78,10 +82,7 @@ class _Reader:
                 self._load(node.target)
                 self._write(node.target)
             case cst.For():
-                self.visit(node.iter)
-                self._variables.bind_items(node.target, node.iter)
-                self._store_names(node.target)
-                self._visit_all([node.body, node.orelse])
+                self._loop(node)
             case cst.BaseSimpleComp() | cst.DictComp():
                 self._variables.bind_comprehension(node.for_in)
                 self._visit_children(node)
@@ -95,6 +96,18 @@ class _Reader:
                 self._store_names(node.name)
             case _:
                 self._visit_children(node)
+
+    def _loop(self, loop: cst.For) -> None:
+        self.visit(loop.iter)
+        self._store_names(loop.target)
+        rounds = self._variables.rounds(loop.target, loop.iter) if self._unrolls else []
+        self._variables.bind_items(loop.target, loop.iter)
+        for number, bound in enumerate(rounds or [{}]):
+            self._variables.bound.update(bound)
+            self._rounds.append(number)
+            self.visit(loop.body)
+            self._rounds.pop()
+        self._visit_all([loop.orelse])
 
     def _visit_children(self, node: cst.CSTNode) -> None:
         self._visit_all(self._project.source_of(node).children(node))
@@ -129,7 +142,7 @@ class _Reader:
         self.effects.loads.update(filter(None, [self._place(node)]))
         if isinstance(node, cst.Attribute):
             if node.attr.value == "grad":
-                self._event(Action.USE, node, node.value)
+                self._read_gradient(node, node.value)
             self._load_path(node.value)
         elif isinstance(node, cst.Subscript):
             self._visit_all(node.slice)
@@ -144,6 +157,8 @@ class _Reader:
     def _write(self, target: cst.BaseExpression) -> None:
         """The object is changed, not the name."""
         self._store_names(target)
+        if self._project.source_of(target).branches_around(target):  # the run has seen the other writes
+            self.effects.stores |= _other_names(self._project, target)
         if "grad" not in (syntax.dotted(syntax.base(target)) or "").split(".")[1:]:
             self.effects.writes |= self._variables.holding_of(target).at_most
 
@@ -173,6 +188,22 @@ class _Reader:
 
     # Gradients
 
+    def _read_gradient(self, node: cst.CSTNode, owner: cst.BaseExpression) -> None:
+        holding = self._variables.holding_of(owner)
+        if holding.path and not holding.parameters:  # it needs a gradient only in another configuration
+            self._event(Action.USE, node, Holding(parameters=EVERY))
+        else:
+            self._event(Action.USE, node, owner)
+
+    def _backward_pass(self, call: cst.Call) -> None:
+        inputs = syntax.keyword(call, "inputs")
+        if not self._in_backward:
+            self._in_backward = True
+            for function in _run_by_backward(self._project, None):
+                self._enter(call, function)
+            self._in_backward = False
+        self._event(Action.ADD, call, inputs.value if inputs else UNKNOWN)
+
     def _event(
         self, action: Action, node: cst.CSTNode, of: cst.BaseExpression | Holding, is_step: bool = False
     ) -> None:
@@ -189,7 +220,8 @@ class _Reader:
         # The same text need not be the same object in two calls of one helper, or in two rounds of a loop.
         source = self._project.source_of(of)
         is_rebound = not flow.reads(source, of).isdisjoint(self._variables.loop_variables)
-        spelling = f"{[id(call) for call in self._calls]} {is_rebound} {source.code(of)}"
+        rounds = self._rounds if is_rebound else None
+        spelling = f"{[id(call) for call in self._calls]} {rounds} {source.code(of)}"
         self.effects.events.append(
             replace(event, target=target, optimizer=of if is_step else None, spelling=spelling)
         )
@@ -213,6 +245,9 @@ class _Reader:
         receiver = self._variables.holding_of(owner) if owner else UNKNOWN
         if owner is None or receiver.role not in (Role.OPTIMIZER, Role.SCHEDULER, Role.SCALER):
             return False
+        if receiver.role is Role.OPTIMIZER and may_be_wrapper(self._project, owner):
+            self._anything(call)
+            self._event(Action.USE, call, Holding(parameters=EVERY))
         self.effects.reads |= receiver.parameters if name != "zero_grad" else set()
         if name == "zero_grad":
             self._event(Action.CLEAR, call, owner)
@@ -277,8 +312,11 @@ class _Reader:
         owner, name = syntax.receiver(call), syntax.callee(call)
         installed = defined.installed_name(project, call.func)
         if name in BACKWARDS:
-            inputs = syntax.keyword(call, "inputs")
-            self._event(Action.ADD, call, inputs.value if inputs else UNKNOWN)
+            self._backward_pass(call)
+        elif installed == "builtins.getattr" and "grad" in (
+            reflection.literal(each.value) for each in call.args
+        ):
+            self._read_gradient(call, call.args[0].value)
         elif installed:
             self._installed_call(call, installed)
         elif owner is None:
@@ -347,6 +385,34 @@ class _Reader:
         self.effects.writes |= EVERY
         self.effects.draws = True
         self._event(Action.EXPOSE, call, UNKNOWN)
+        self._hand_over(call, [argument.value for argument in call.args])
+
+
+@remembered
+def _run_by_backward(project: Project, _: None) -> list[Function]:
+    """The program's own code that a backward pass may run: custom Functions, and hooks on gradients."""
+    found: list[Function] = []
+    for source in project.loaded_with("backward", r"def backward\b"):
+        for name in source.occurrences("backward"):
+            function = source.parent(name)
+            if isinstance(function, cst.FunctionDef) and "staticmethod" in syntax.decorator_names(function):
+                found.append(function)
+    for method in operations.GRADIENT_HOOKS:
+        for source in project.loaded_with(method):
+            for argument in (argument for call in source.method_calls(method) for argument in call.args):
+                found += [hook for hook in values(project, argument.value) if isinstance(hook, Function)]
+    return found
+
+
+def _other_names(project: Project, target: cst.BaseExpression) -> set[str]:
+    """The variables that may show the same memory."""
+    aliases = aliases_in(project, project.source_of(target).scope(target))
+    if aliases is None or target not in aliases.at:
+        return set()
+    memories, state = aliases.at[target]
+    return {
+        name for name, held in state.names.items() if name.isidentifier() and records.overlap(held, memories)
+    }
 
 
 def _methods_named(project: Project, name: str) -> list[Function]:

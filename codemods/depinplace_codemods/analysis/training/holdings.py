@@ -118,6 +118,20 @@ class Variables:
         self.bind(left, replace(container, role=role, path=""))
         self.loop_variables.update(map(syntax.dotted, syntax.targets(left)))
 
+    def rounds(self, left: cst.BaseExpression, iterated: cst.BaseExpression) -> list[dict[str, Holding]]:
+        """What a loop's variables hold in each round. Empty unless the run has named all the items."""
+        function = syntax.dotted(iterated.func) if isinstance(iterated, cst.Call) else None
+        if isinstance(iterated, cst.Call) and function == "enumerate" and isinstance(left, cst.Tuple):
+            return self.rounds(left.elements[-1].value, iterated.args[0].value)
+        container = self.holding_of(iterated)
+        if not isinstance(left, cst.Name) or not container.path:
+            return []
+        items: list[Holding] = []
+        while (path := f"{container.path}[{len(items)}]") in self.names:
+            items.append(self._named(path))
+        is_complete = frozenset().union(*(item.parameters for item in items)) == container.parameters
+        return [{left.value: item} for item in items] if is_complete else []
+
     def bind_comprehension(self, loop: cst.CompFor | None) -> None:
         while loop is not None:
             self.bind_items(loop.target, loop.iter)

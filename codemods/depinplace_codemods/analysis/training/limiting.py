@@ -227,7 +227,7 @@ class _Speller:
             lists = [candidate for candidate in candidates if candidate[1].role is Role.PARAMETER_LIST]
             if parts := self._cover(named.parameters, lists):
                 return parts
-        if not _is_fixed_list(self._project, given):
+        if not _is_fixed_list(self._project, given) or _may_be_rebound(self._project, given):
             return []
         return self._cover(
             named.parameters, candidates or self._candidates() if root not in self._varying else candidates
@@ -240,9 +240,11 @@ class _Speller:
         given = syntax.argument(built, "params", 0) if built else None
         if built is None or given is None or self._groups_may_grow():
             return None
-        source = project.source_of(built)
+        scope = project.source_of(built).scope(built)
         for rival in optimizers.rivals(project, self._training, built):
-            if source.code(rival.args[0].value) != source.code(given.value):
+            its_own = syntax.argument(rival, "params", 0)
+            is_beside = project.source_of(rival).scope(rival) is scope
+            if not is_beside or its_own is None or not its_own.value.deep_equals(given.value):
                 return None
         return given.value
 
@@ -276,6 +278,18 @@ def _is_fixed_list(project: Project, node: cst.BaseExpression) -> bool:
                 return False
             is_changed = any(_may_grow(project, access) for access in mentions.accesses(project, node))
             return not is_changed and _is_fixed_list(project, made[0])
+    return False
+
+
+def _may_be_rebound(project: Project, listed: cst.BaseExpression) -> bool:
+    """Whether a network's name may get another value once the optimizer is built."""
+    source = project.source_of(listed)
+    for network in optimizers.paths_in(project, listed):
+        made = [value for value in values(project, network) if isinstance(value, cst.Call)]
+        for value in made:
+            is_beside = project.source_of(value).scope(value) is source.scope(listed)
+            if len(made) > 1 and is_beside and source.start(value) > source.start(listed):
+                return True
     return False
 
 

@@ -11,7 +11,9 @@ import libcst as cst
 
 from depinplace_codemods.analysis import flow
 from depinplace_codemods.analysis.names import definitions as defined
+from depinplace_codemods.analysis.names import uses
 from depinplace_codemods.analysis.names.values import values
+from depinplace_codemods.analysis.training.steps import stepped_by
 from depinplace_codemods.edits import Obstacle
 from depinplace_codemods.facts.training import Named, Names, Parameters, Role, Training
 from depinplace_codemods.source import syntax
@@ -51,23 +53,53 @@ def _constructions(project: Project, source: Source) -> list[cst.Call]:
 
 
 def rivals(project: Project, training: Training, built: cst.Call) -> list[cst.Call]:
-    """The optimizers that another branch may build in the place of this one."""
+    """The calls that did not run, and whose result another configuration may step in the place of this one."""
+    found: dict[cst.Call, None] = {}
+    for held in _held_beside(project, built):
+        source = project.source_of(held)
+        if held is not built and (source.unit, source.end(held)[0]) not in training.lines_built:
+            found[held] = None
     source = project.source_of(built)
-    if not source.branches_around(built):
-        return []
-    beside = [other for other in unbuilt(project, training) if project.source_of(other) is source]
-    return [other for other in beside if source.scope(other) is source.scope(built)]
+    if source.branches_around(built):
+        for other in unbuilt(project, training):
+            if project.source_of(other).scope(other) is source.scope(built):
+                found[other] = None
+    return list(found)
+
+
+@remembered
+def _held_beside(project: Project, built: cst.Call) -> list[cst.Call]:
+    """All that is given to the variable which takes an optimizer, or to one through which it is stepped."""
+    holders = [target for target, value in syntax.bindings(project.parent(built) or built) if value is built]
+    for source in project.loaded_with("step"):
+        for step in source.method_calls("step"):
+            holders += filter(None, [stepped_by(project, step)])
+    found: list[cst.Call] = []
+    for holder in holders:
+        held = values(project, holder)
+        if built in held:
+            found += [value for value in held if isinstance(value, cst.Call)]
+    return found
 
 
 def may_gain(project: Project, training: Training, names: Names, among: Parameters | None) -> Obstacle | None:
     """Where an option may give an optimizer a parameter that it lacked in the run. `among` narrows the question."""
     for optimizer in names.values():
         for mention in _optional_mentions(project, training, optimizer):
-            gained = _parameters_meant(names, mention) - optimizer.parameters - training.frozen
-            if gained if among is None else gained & among:
+            meant = _parameters_meant(names, mention)
+            gained = meant - optimizer.parameters - training.frozen
+            if among is not None:
+                gained &= among
+            is_unseen = among is None and not meant and _lists_parameters(project, mention)
+            if gained or is_unseen:
                 reason = f"an option may give `{syntax.dotted(mention)}` to another optimizer"
                 return Obstacle(reason, project.site_of(mention))
     return None
+
+
+def _lists_parameters(project: Project, node: cst.BaseExpression) -> bool:
+    method = project.parent(node)
+    return isinstance(method, cst.Attribute) and method.attr.value in ("parameters", "named_parameters")
 
 
 def may_share(project: Project, training: Training, names: Names) -> Obstacle | None:
@@ -85,7 +117,8 @@ def _optional_mentions(
         return
     source = project.source_of(built)
     own_branches = source.branches_around(built)
-    parts: list[cst.CSTNode] = [call.args[0] for call in (built, *rivals(project, training, built))]
+    alternatives = [argument for rival in rivals(project, training, built) for argument in rival.args]
+    parts: list[cst.CSTNode] = [built.args[0], *alternatives]
     parts += _statements_building(source, built.args[0])
     for other in project.mentioning("add_param_group"):
         parts += [argument for call in other.method_calls("add_param_group") for argument in call.args]
@@ -93,9 +126,29 @@ def _optional_mentions(
         home = project.source_of(part)
         for node in home.find(part, cst.BaseExpression):
             is_elsewhere = home.scope(node) is not source.scope(built)
-            is_optional = is_elsewhere or home.branches_around(node) - own_branches
+            is_optional = is_elsewhere or part in alternatives or home.branches_around(node) - own_branches
             if is_optional and _is_whole_path(home, node):
                 yield node
+    yield from _given_to_factory(project, training, built)
+
+
+def _given_to_factory(project: Project, training: Training, built: cst.Call) -> Iterator[cst.BaseExpression]:
+    """The names that reach, through a branch, the function which builds an optimizer from its arguments."""
+    source = project.source_of(built)
+    factory = source.scope(built)
+    if not isinstance(factory, cst.FunctionDef):
+        return
+    given = set(syntax.parameters(factory)[defined.is_method(project, factory) :])
+    if given.isdisjoint(flow.reads(source, built.args[0])):
+        return
+    for use in uses.callers(project, factory).calls:
+        home = project.source_of(use.call)
+        has_run = (home.unit, home.end(use.call)[0]) in training.lines_built
+        for argument in use.arguments:
+            for node in home.find(argument, cst.BaseExpression):
+                is_optional = not has_run or home.branches_around(node) - home.branches_around(use.call)
+                if is_optional and _is_whole_path(home, node):
+                    yield node
 
 
 def _statements_building(source: Source, given: cst.Arg) -> list[cst.CSTNode]:

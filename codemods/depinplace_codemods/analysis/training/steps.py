@@ -21,8 +21,20 @@ def stepped_by(project: Project, call: cst.Call) -> cst.BaseExpression | None:
     if kinds and all(".lr_scheduler." in kind or kind == "project" for kind in kinds):
         return None
     # Environments and schedulers take arguments. An optimizer takes none but a closure.
-    is_torchs = any(kind.startswith("torch.optim.") and ".lr_scheduler." not in kind for kind in kinds)
-    return owner if is_torchs or not call.args or syntax.keyword(call, "closure") else None
+    return owner if is_optimizer(project, owner) or not call.args or syntax.keyword(call, "closure") else None
+
+
+def is_optimizer(project: Project, expression: cst.BaseExpression) -> bool:
+    """Whether it is one of torch's, in some configuration."""
+    kinds = {_kind_built(project, value) for value in values(project, expression)}
+    return any(kind.startswith("torch.optim.") and ".lr_scheduler." not in kind for kind in kinds)
+
+
+def may_be_wrapper(project: Project, optimizer: cst.BaseExpression) -> bool:
+    """Whether another configuration has an object of the project there, whose `step` may do anything."""
+    built = [value for value in values(project, optimizer) if isinstance(value, cst.Call)]
+    has_own_class = any(_kind_built(project, value) == "project" for value in built)
+    return has_own_class and is_optimizer(project, optimizer)
 
 
 def _kind_built(project: Project, value: defined.Value) -> str:

@@ -65,7 +65,7 @@ def _edit(fault: Fault, cuts: Sequence[Cut]) -> Edit:
     for cut in cuts:
         if cut.detached and cut.detached.networks:
             networks = ", ".join(f"`{name}`" for name in cut.detached.networks)
-            notes.append(f"Through `{cut.detached.name}`, the loss no longer trains {networks}.")
+            notes.append(f"The gradient that reached {networks} through `{cut.detached.name}` is dropped.")
     if fault.kind is Kind.STALE and not fault.graph_was_freed:
         notes.append(_RETAINED)
     return Edit(

@@ -105,7 +105,7 @@ class AroundStep:
                 remade.append(carrier)
                 statements = making
             elif can_detach(carrier):
-                after = self._source.lines_after(step, detaching(carrier, carrier.name))
+                after = self._source.lines_after(step, detaching(self._project, carrier, carrier.name))
                 yield Cut(
                     (after,), f"detach `{carrier.name}` after each step", carrier, keeps_first_step=True
                 )
@@ -198,7 +198,7 @@ class AroundStep:
             return
         loops = [loop for loop in source.loops_around(self._around[0]) if not self._assigns(loop, carrier)]
         if loops and can_detach(carrier):
-            before_outermost = source.lines_before(loops[-1], detaching(carrier, name))
+            before_outermost = source.lines_before(loops[-1], detaching(self._project, carrier, name))
             yield Cut((before_outermost,), f"detach `{name}` before the loop", carrier)
 
     def _detachable_value(self, carrier: CarriedTensor) -> cst.BaseExpression | None:

@@ -35,17 +35,20 @@ def cuts(fault: Fault, project: Project, carrier: CarriedTensor) -> Iterator[Cut
         if method.name.value == "__init__":
             yield from _of_constructor(project, assignments[-1], carrier, name)
         elif can_detach(carrier):
-            yield from _of_method(source, method, assignments[-1], carrier, name)
+            yield from _of_method(project, method, assignments[-1], carrier, name)
 
 
 def _of_method(
-    source: Source, method: cst.FunctionDef, assignment: Statement, carrier: CarriedTensor, name: str
+    project: Project, method: cst.FunctionDef, assignment: Statement, carrier: CarriedTensor, name: str
 ) -> Iterator[Cut]:
-    after = source.lines_after(assignment, detaching(carrier, name))
+    source = project.source_of(method)
+    after = source.lines_after(assignment, detaching(project, carrier, name))
     yield Cut((after,), f"detach `{name}` once it is made", carrier, keeps_first_step=True)
     if reader := _first_reader(source, method, name):
         indent = source.module.default_indent
-        before = source.lines_before(reader, f"if {name} is not None:", indent + detaching(carrier, name))
+        before = source.lines_before(
+            reader, f"if {name} is not None:", indent + detaching(project, carrier, name)
+        )
         yield Cut((before,), f"detach `{name}` before it is used", carrier, keeps_first_step=True)
 
 

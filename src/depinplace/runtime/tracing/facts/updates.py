@@ -176,7 +176,7 @@ class Updates:
             updated=updated,
             frozen=faulty_pass.frozen,
             foreign=faulty_pass.foreign(wanted, updated or overwrite.behind),
-            needs_saved=bool(wanted & overwrite.behind),
+            behind_saved=overwrite.behind,
             spans_iterations=overwrite.repeats_backward and not in_one_iteration,
             lines_stepped=_lines(self._step_paths),
             lines_built=_lines(self._build_paths),
