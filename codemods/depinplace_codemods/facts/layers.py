@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from depinplace_codemods.facts.places import Site
 
 
 class BuiltLayer(NamedTuple):
@@ -12,3 +15,13 @@ class BuiltLayer(NamedTuple):
     attribute: str
     kind: str  # the qualified name of the layer's class
     has_weights: bool
+
+
+@dataclass
+class BuiltLayers:
+    attributes: set[BuiltLayer] = field(default_factory=set)
+    calls_with_weights: set[Site] = field(default_factory=set)  # under which installed code made a parameter
+
+    def update(self, other: BuiltLayers) -> None:
+        self.attributes |= other.attributes
+        self.calls_with_weights |= other.calls_with_weights

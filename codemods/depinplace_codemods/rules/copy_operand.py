@@ -132,6 +132,9 @@ def _is_used_up(project: Project, node: cst.BaseExpression) -> bool:
     parent = project.parent(node)
     if isinstance(parent, cst.BinaryOperation | cst.AugAssign):
         return True
+    if isinstance(parent, cst.Assign):  # a slice takes the values, and not the tensor
+        targets = [assigned.target for assigned in parent.targets]
+        return all(isinstance(target, cst.Subscript) and syntax.has_slice(target) for target in targets)
     if isinstance(parent, cst.Subscript | cst.Tuple | cst.List):
         return _is_used_up(project, parent)
     outer = project.parent(parent) if isinstance(parent, cst.Arg | cst.Attribute | cst.Element) else None

@@ -18,7 +18,7 @@ from typing import Any
 import libcst as cst
 
 from depinplace_codemods.facts.faults import Fault
-from depinplace_codemods.facts.layers import BuiltLayer
+from depinplace_codemods.facts.layers import BuiltLayers
 from depinplace_codemods.facts.places import Site, Unit
 from depinplace_codemods.source.spelling import Source
 
@@ -53,7 +53,7 @@ class Project:
         self.failures: list[str] = []  # of rules that met code which they were not made for
         self.is_complete = True  # False if the project has sources that could not be listed or read
         self.loaded: Collection[Unit] = ()  # all that the program imported or ran
-        self.layers: Collection[BuiltLayer] = ()
+        self.layers = BuiltLayers()
         self.faults: Sequence[Fault] = ()
 
     def add(self, unit: Unit) -> None:

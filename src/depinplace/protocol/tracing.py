@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from depinplace_codemods.facts.faults import Fault
-from depinplace_codemods.facts.layers import BuiltLayer
+from depinplace_codemods.facts.layers import BuiltLayers
 from depinplace_codemods.facts.places import Line, Site
 
 
@@ -26,7 +26,7 @@ class Trace:
     expands: set[Line] = field(default_factory=set)  # to bridge in another run
     wrote: set[Line] = field(default_factory=set)
     suspects: set[Site] = field(default_factory=set)  # writes to saved tensors that no backward has used yet
-    layers: set[BuiltLayer] = field(default_factory=set)
+    layers: BuiltLayers = field(default_factory=BuiltLayers)
     wrote_in_transform: bool = False  # of torch.func, where the saved tensors were not watched
     backward_error: tuple[str, Site] | None = None  # what the last pass that failed raised, and where
     raised: str = ""  # an in-place error from backward that no test expected

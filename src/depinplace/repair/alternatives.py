@@ -127,11 +127,19 @@ def _other_rules(options: Options, own: Sequence[Edit]) -> list[str]:
     return [rule for rule in rules if rule not in taken]
 
 
+def _is_own_line(fault: Fault, obstacle: Obstacle) -> bool:
+    """The statement of a write often reads its target too, which tells the user nothing."""
+    site = obstacle.site
+    return (
+        site is not None and bool(fault.written) and (site.unit, site.line) == fault.written[0].site.span[:2]
+    )
+
+
 def reader(faults: Sequence[Fault], options: Options) -> Site | None:
     """A line that reads what the write wrote, and so stands in the way of the plainest edits."""
     for fault in faults:
         for edit in options.get(fault, ()):
-            if edit.obstacle and edit.obstacle.is_reader:
+            if edit.obstacle and edit.obstacle.is_reader and not _is_own_line(fault, edit.obstacle):
                 return edit.obstacle.site
             if not edit.obstacle:
                 break

@@ -32,10 +32,9 @@ class ProjectReader:
         for unit in (*loaded, *self._units(found.paths)):
             project.add(unit)
         project.loaded = set(loaded)
-        project.layers = set()
         for subject in subjects:
             for outcome in subject.outcomes:
-                project.layers |= outcome.trace.layers
+                project.layers.update(outcome.trace.layers)
         return project
 
     def _text(self, unit: Unit) -> str:

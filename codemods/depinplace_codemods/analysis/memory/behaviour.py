@@ -28,6 +28,7 @@ from depinplace_codemods.analysis.names.values import (
     members,
     values,
 )
+from depinplace_codemods.facts.places import Unit
 from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.tree import Function, Scope, remembered, remembered_or
@@ -318,9 +319,7 @@ def of_layer(project: Project, construction: cst.Call, use: Use, called: cst.Bas
         elif isinstance(constructor, Installed) and is_torch(constructor):
             found.append(_of_torch_layer(project, construction, constructor, arguments_given, use))
         elif isinstance(constructor, Installed):
-            found.append(
-                _NEW_TENSOR if _has_weights(project, syntax.last_name(constructor.name)) else _unknown(use)
-            )
+            found.append(_of_library_layer(project, construction, constructor, use, called))
         elif isinstance(constructor, cst.Lambda | cst.FunctionDef):
             for result in defined.results(project.source_of(constructor), constructor):
                 found.append(_of_nested(project, result, use))
@@ -404,9 +403,27 @@ def keeps_to_itself(project: Project, sequential: cst.Call) -> bool:
     return True
 
 
+def _of_library_layer(
+    project: Project, construction: cst.Call, constructor: Installed, use: Use, called: cst.BaseExpression
+) -> Behaviour:
+    """What a class or a factory of another library than torch builds."""
+    if _has_weights(project, syntax.last_name(constructor.name)):
+        return _NEW_TENSOR
+    is_only_choice = len(values(project, construction.func)) == 1
+    if is_only_choice and construction in _calls_with_weights(project, project.source_of(construction).unit):
+        return _NEW_TENSOR
+    return _as_in_the_run(project, called, use, construction.args) | Behaviour(returns=_first(use))
+
+
+@remembered
+def _calls_with_weights(project: Project, unit: Unit) -> set[cst.Call | None]:
+    sites = [site for site in project.layers.calls_with_weights if site.unit == unit]
+    return {project[unit].node_at(site, cst.Call) for site in sites}
+
+
 def _has_weights(project: Project, kind: str) -> bool:
     """An installed layer with weights is taken to compute a new tensor, as it did in the run."""
-    built = [layer for layer in project.layers if syntax.last_name(layer.kind) == kind]
+    built = [layer for layer in project.layers.attributes if syntax.last_name(layer.kind) == kind]
     return bool(built) and all(layer.has_weights for layer in built)
 
 
@@ -418,7 +435,9 @@ def _as_in_the_run(
         return _unknown(use)
     owners = {own.name.value for own in defined.family(project, owner)}
     built = [
-        layer for layer in project.layers if layer.owner in owners and layer.attribute == called.attr.value
+        layer
+        for layer in project.layers.attributes
+        if layer.owner in owners and layer.attribute == called.attr.value
     ]
     found = []
     for layer in built:

@@ -76,7 +76,7 @@ class Tracing:
                 enter(events.on_backward(self._written_lines.before_backward))
                 self._passes.faults.on_unknown_write = Poller(tracer, self.lines).watch
                 enter(self.writers.noting_constructors())
-                enter(layers.noting(self._outcome.trace.layers))
+                enter(layers.noting(self._outcome.trace.layers, tracer.sites))
                 enter(self.lines.watching())
             yield
 
