@@ -43,6 +43,7 @@ class Rank(IntEnum):
     COPY_PARAMETER = auto()  # at every step, which is why a later update is better
     # The last resort.
     WRAPPER = auto()
+    WRAPPER_IN_MODEL = auto()  # that the project may script or transform, so its caller is wrapped first
     # The mathematics changes. First come the edits that keep each loss training what it trained.
     NO_GRAD = auto()
     CUT_GRAPH = auto()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import libcst as cst
 
 from depinplace_codemods.analysis import flow
-from depinplace_codemods.analysis.memory.behaviour import is_tensor_method
+from depinplace_codemods.analysis.memory.behaviour import has_weights, is_tensor_method
 from depinplace_codemods.analysis.names import definitions as defined
 from depinplace_codemods.analysis.names import uses
 from depinplace_codemods.analysis.names.definitions import Installed, Value
@@ -18,15 +18,7 @@ from depinplace_codemods.source.tree import Function, remembered_or
 _GIVE_TENSORS = (
     operations.NEW_TENSOR | operations.VIEWS | {"Parameter", "Variable", "dropout", "einsum", "Tensor"}
 )
-_TAKE_OTHER_THINGS = operations.FACTORIES | {
-    "cat",
-    "concat",
-    "concatenate",
-    "stack",
-    "hstack",
-    "vstack",
-    "pow",
-}
+_TAKE_OTHER_THINGS = operations.FACTORIES | operations.JOINS | {"pow"}
 
 
 def is_tensor(project: Project, expression: cst.BaseExpression) -> bool:
@@ -137,23 +129,27 @@ def _needs_tensor(project: Project, call: cst.Call, argument: cst.Arg) -> bool:
             use = Use(call, tuple(call.args))
             if not all(_needs_tensor_for(project, each, argument, use) for each in own):
                 return False
-        elif not is_first or not _is_torchs_operation(project, function):
+        elif not is_first or not _is_operation_on_tensors(project, function):
             return False
     return bool(called)
 
 
-def _is_torchs_operation(project: Project, function: Value) -> bool:
+def _is_operation_on_tensors(project: Project, function: Value) -> bool:
     if isinstance(function, cst.Call):
-        layers = [constructor for constructor, _ in constructors(project, function)]
-        names = {
-            syntax.last_name(layer.name)
-            for layer in layers
-            if isinstance(layer, Installed) and is_torch(layer)
-        }
-        return bool(names - {"Identity"} - operations.RECURRENT_LAYERS)
+        return any(_takes_tensor(project, layer) for layer, _ in constructors(project, function))
     if not isinstance(function, Installed) or not is_torch(function):
         return False
     return syntax.last_name(function.name) in operations.NEW_TENSOR - _TAKE_OTHER_THINGS
+
+
+def _takes_tensor(project: Project, layer_class: Value) -> bool:
+    """One of torch's layers, or another library's that had weights in the run."""
+    if not isinstance(layer_class, Installed):
+        return False
+    name = syntax.last_name(layer_class.name)
+    if name == "Identity" or name in operations.RECURRENT_LAYERS:
+        return False
+    return is_torch(layer_class) or has_weights(project, name)
 
 
 def _needs_tensor_for(project: Project, function: Function, argument: cst.Arg, use: Use) -> bool:

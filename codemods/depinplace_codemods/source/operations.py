@@ -47,6 +47,8 @@ NEW_TENSOR = (
     std sum take_along_dim tensordot tile topk trace tril triu var vector_norm vstack
 """)
 )
+# These take a list of tensors.
+JOINS = _names("cat concat concatenate hstack stack vstack")
 # Each result shows other elements of the first argument.
 PIECES = _names("chunk split split_with_sizes tensor_split unbind")
 CASTS = _names("bfloat16 bool byte double float half int long to type type_as")

@@ -343,7 +343,7 @@ def _of_nested(project: Project, layer: Value, use: Use) -> Behaviour:
 def _as_run_if_unknown(project: Project, known: Behaviour, own: cst.ClassDef, use: Use) -> Behaviour:
     """A subclass of an installed layer that has no `forward` of its own counts as an installed layer."""
     has_forward = any(_nearest_methods(project, each) for each in defined.lineage(project, own))
-    return _NEW_TENSOR if not has_forward and _has_weights(project, own.name.value) else known
+    return _NEW_TENSOR if not has_forward and has_weights(project, own.name.value) else known
 
 
 def _of_torch_layer(
@@ -407,7 +407,7 @@ def _of_library_layer(
     project: Project, construction: cst.Call, constructor: Installed, use: Use, called: cst.BaseExpression
 ) -> Behaviour:
     """What a class or a factory of another library than torch builds."""
-    if _has_weights(project, syntax.last_name(constructor.name)):
+    if has_weights(project, syntax.last_name(constructor.name)):
         return _NEW_TENSOR
     is_only_choice = len(values(project, construction.func)) == 1
     if is_only_choice and construction in _calls_with_weights(project, project.source_of(construction).unit):
@@ -421,7 +421,7 @@ def _calls_with_weights(project: Project, unit: Unit) -> set[cst.Call | None]:
     return {project[unit].node_at(site, cst.Call) for site in sites}
 
 
-def _has_weights(project: Project, kind: str) -> bool:
+def has_weights(project: Project, kind: str) -> bool:
     """An installed layer with weights is taken to compute a new tensor, as it did in the run."""
     built = [layer for layer in project.layers.attributes if syntax.last_name(layer.kind) == kind]
     return bool(built) and all(layer.has_weights for layer in built)
