@@ -12,7 +12,7 @@ is_transformed: Callable[[torch.Tensor], bool] = private.fetch("_C._functorch.is
 _unwrap_once = private.fetch("_C._functorch.get_unwrapped")
 _dispatch_keys = private.fetch("_C._dispatch_keys")
 _BATCHED_BY_AUTOGRAD = private.fetch("_C._parse_dispatch_key")("Batched")
-_remove_batch_dimension = private.fetch("_remove_batch_dim")
+_remove_batch_dimension: Callable[..., torch.Tensor] = private.fetch("_remove_batch_dim")
 _below_autograd = private.fetch("_C._AutoDispatchBelowAutograd")
 
 

@@ -38,7 +38,7 @@ def _set_data(tracer: Tracer, descriptor: Any, tensor: torch.Tensor, data: torch
     for saved in dict.fromkeys(candidates):
         # A view that was saved, as Linear saves its weight, keeps the old storage and comes to no harm.
         if saved.source() is tensor:
-            maker = tensor.grad_fn and graph.sequence_number(tensor.grad_fn)
+            maker = None if tensor.grad_fn is None else graph.sequence_number(tensor.grad_fn)
             saved.replacement = Replacement(data.detach(), maker)
             tracer.copied.add(saved)
             tracer.log_write(tensor, tracer.storages.start_log(saved), "data assignment")
