@@ -24,6 +24,7 @@ from depinplace.runtime.inputs.guessing import guess
 from depinplace.runtime.inputs.signatures import signature_of
 
 LIBRARIES = ("torchvision.models", "torchvision.ops", "timm.layers", "timm.models")
+LOWEST_RATE = 0.94
 
 
 def namespaces(source: str) -> Iterator[dict[str, Any]]:
@@ -33,7 +34,12 @@ def namespaces(source: str) -> Iterator[dict[str, Any]]:
     package = importlib.import_module(source)
     yield vars(package)
     for module in pkgutil.walk_packages(getattr(package, "__path__", []), f"{source}."):
-        yield vars(importlib.import_module(module.name))
+        try:
+            namespace = vars(importlib.import_module(module.name))
+        except ImportError as error:  # a part of the package with a dependency of its own
+            print(f"left out {module.name}: {error}")
+            continue
+        yield namespace
 
 
 def classes(source: str) -> Iterator[tuple[type[nn.Module], dict[str, Any]]]:
@@ -47,28 +53,29 @@ def classes(source: str) -> Iterator[tuple[type[nn.Module], dict[str, Any]]]:
 
 
 def is_network(entry: type[nn.Module]) -> bool:
-    return bool({"num_classes", "in_chans"} & signature_of(entry).keys()) and not re.search(
-        "Head|Embed|Stem|Aux|Predictor", entry.__name__
-    )
+    if re.search("Head|Embed|Stem|Aux|Predictor", entry.__name__):
+        return False
+    return bool({"num_classes", "in_chans"} & signature_of(entry).keys())
 
 
 def attempt(entry: type[nn.Module], namespace: dict[str, Any]) -> tuple[bool, str]:
     try:
         recipe = guess(entry, namespace, None, [], training=None)
     except GuessError as error:
-        return (
-            False,
-            f"{type(error.cause).__name__}: {str(error.cause)[:120]!r} with {error.best.flags[:300]}",
-        )
+        return False, f"{_described(error.cause)} with {error.best.flags[:300]}"
     try:
         model = build(entry, namespace, recipe.init)
         args, kwargs = make_inputs(recipe.inputs, namespace, model)
         model(*args, **kwargs)
     except Exception as error:
-        return False, f"did not run again, {type(error).__name__}: {str(error)[:120]!r} with {recipe.flags}"
+        return False, f"did not run again, {_described(error)} with {recipe.flags}"
     if recipe.is_from_project:
         return True, f"{recipe.flags} ({recipe.origin})"
     return True, recipe.flags
+
+
+def _described(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error)[:120]!r}"
 
 
 def main() -> int:
@@ -104,7 +111,7 @@ def main() -> int:
     for source, outcomes in {**results, "total": total}.items():
         print(f"{source}: {sum(outcomes)} of {len(outcomes)} ({statistics.mean(outcomes):.1%})")
     print(f"CPU seconds per class: median {statistics.median(seconds):.2f}, longest {max(seconds):.1f}")
-    return 0 if statistics.mean(total) >= 0.9 else 1
+    return 0 if statistics.mean(total) >= LOWEST_RATE else 1
 
 
 if __name__ == "__main__":
