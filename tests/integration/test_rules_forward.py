@@ -3,6 +3,7 @@
 import pytest
 
 import cases
+from programs import FIXTURES
 
 ONE_WRITE = cases.in_folder("one_write")
 FORWARD = cases.in_folder("forward")
@@ -34,3 +35,15 @@ def test_a_healthy_program_is_left_alone(project, name):
     report = project.fix("train.py")
     assert (report.exit_code, report.findings) == (0, ()), str(report)
     assert case.files_in(project) == case.files
+
+
+@pytest.mark.parametrize(
+    ("reader", "rule"), [("", "augmented-assignment"), ("import model\n", "copy-operand")]
+)
+def test_another_project_in_the_repository_counts_only_if_it_imports_from_this_one(project, reader, rule):
+    (project.root / ".git").mkdir()
+    project.write("nets/pyproject.toml", b"")
+    project.write("nets/model.py", (FIXTURES / "block.py").read_bytes())
+    project.write("serve.py", reader + "def serve(net):\n    net.head.half()\n", header="")
+    (finding,) = project.fix("nets/model.py", entry="Block").findings
+    assert finding.repair.rule == rule

@@ -1,8 +1,8 @@
 """Whether `x + y` has the dtype of `x` in every configuration, as `x += y` always has.
 
 It does if `y` is a Python number. Otherwise `y` has to follow the model's precision: it comes from layers,
-parameters, buffers and inputs, with no cast and no tensor made in the default dtype. Under autocast even those
-differ from each other.
+parameters, buffers and inputs, with no cast and no tensor made in the default dtype. Under autocast, and where
+only a part of the model is cast, even those differ from each other.
 """
 
 from __future__ import annotations
@@ -21,6 +21,8 @@ from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.tree import Function
 
 _OTHER_PRECISIONS = ("bfloat16", "float16", "half", "float64", "double", "set_default_dtype")
+# `model.head.half()`, or a statement `layer.float()` that takes one layer back.
+_CASTS_A_PART = r"(?m)(?<!self)\.\w+\.(half|bfloat16|double)\(\)|^\s*[\w.]+\.float\(\)\s*$"
 _NOT_FLOATING = ("bool", "byte", "int", "long")
 
 
@@ -29,12 +31,13 @@ def keeps_dtype(project: Project, target: cst.BaseExpression, operands: Iterable
     # A model may be cast from outside the project. The code of a script has the precisions that the project names.
     in_script = source.enclosing(target, cst.ClassDef) is None and _is_script(project, target)
     names_precision = any(project.has_text(word, rf"\.{word}\b") for word in _OTHER_PRECISIONS)
-    uses_autocast = bool(project.units_with("autocast"))
-    if in_script and not names_precision and not uses_autocast:
+    casts_a_part = any(project.has_text(word, _CASTS_A_PART) for word in _OTHER_PRECISIONS)
+    mixes_precisions = casts_a_part or bool(project.units_with("autocast"))
+    if in_script and not names_precision and not mixes_precisions:
         return True
     if starts_as_number(project, target):
         return True
-    check = _Check(project, syntax.base_name(target), uses_autocast, names_precision)
+    check = _Check(project, syntax.base_name(target), mixes_precisions, names_precision)
     return all(check.follows(operand) for operand in operands)
 
 
@@ -56,10 +59,10 @@ def starts_as_number(project: Project, target: cst.BaseExpression) -> bool:
 
 class _Check:
     def __init__(
-        self, project: Project, target: str | None, uses_autocast: bool, names_precision: bool
+        self, project: Project, target: str | None, mixes_precisions: bool, names_precision: bool
     ) -> None:
         self._project, self._target = project, target
-        self._uses_autocast, self._names_precision = uses_autocast, names_precision
+        self._mixes_precisions, self._names_precision = mixes_precisions, names_precision
         self._seen: set[Value] = set()
 
     def follows(self, value: Value) -> bool:
@@ -72,12 +75,12 @@ class _Check:
                 value, cst.Comparison | cst.BaseString
             ):
                 return True
-            case cst.Name() if value.value == self._target and self._uses_autocast:
+            case cst.Name() if value.value == self._target and self._mixes_precisions:
                 return True
             case cst.Attribute() if value.attr.value in operations.METADATA:
                 return True
             case cst.Attribute() if self._is_registered(value):
-                return not self._uses_autocast
+                return not self._mixes_precisions
             case cst.BinaryOperation():
                 return self.follows(value.left) and self.follows(value.right)
             case cst.UnaryOperation():
@@ -123,7 +126,7 @@ class _Check:
         installed = defined.installed_name(project, call.func)
         if installed.startswith(("builtins.", "math.")):
             return name in ("len", "int", "float", "range") or all(map(self.follows, arguments))
-        if self._uses_autocast:
+        if self._mixes_precisions:
             return False
         if installed.startswith("torch."):
             if name in operations.FACTORIES | {"from_numpy", "as_tensor"}:
@@ -155,7 +158,7 @@ class _Check:
         if name in ("to", "type"):
             dtypes = [each for each in arguments if not _is_device(self._project, each)]
             return all(map(self._is_anothers_dtype, dtypes)) if dtypes else self.follows(owner)
-        if name in operations.CASTS or (self._uses_autocast and name not in operations.VIEWS):
+        if name in operations.CASTS or (self._mixes_precisions and name not in operations.VIEWS):
             return False
         return self.follows(owner) and (name in operations.VIEWS or all(map(self.follows, arguments)))
 
@@ -175,7 +178,7 @@ class _Check:
         project = self._project
         function = project.source_of(parameter).scope(parameter)
         assert isinstance(function, Function)
-        if self._uses_autocast:
+        if self._mixes_precisions:
             return parameter.default is not None and isinstance(parameter.default, cst.BaseNumber)
         for use in uses.callers(project, function).calls:
             if project.source_of(use.call).enclosing(use.call, cst.ClassDef) or self._names_precision:

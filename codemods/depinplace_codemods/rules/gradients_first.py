@@ -11,7 +11,7 @@ from depinplace_codemods.analysis.training.effects import Action, total
 from depinplace_codemods.analysis.training.holdings import overlap
 from depinplace_codemods.analysis.training.limiting import Limit
 from depinplace_codemods.analysis.training.ordering import Block
-from depinplace_codemods.edits import Change, Edit
+from depinplace_codemods.edits import Change, Edit, Obstacle
 from depinplace_codemods.facts.faults import Fault
 from depinplace_codemods.ranks import Rank
 from depinplace_codemods.source import syntax
@@ -54,7 +54,7 @@ def gradients_first(fault: Fault, project: Project) -> Iterator[Edit]:
         source.lines_after(line, *body),
     )
     description = f"take the gradients of `{source.brief(loss)}` before the update"
-    obstacle = limit.obstacle or cutting.gradient_hook(project)
+    obstacle = limit.obstacle or cutting.gradient_hook(project) or _may_freeze(block, start, limit)
     yield Edit(changes, description, Rank.GRADIENTS_FIRST, _HOLDS, obstacle, limits_backward=True)
 
 
@@ -67,6 +67,17 @@ def _earliest_place(block: Block, fault: Fault, loss: cst.BaseExpression) -> int
     while start > block.update_start(write) and block.effects[start - 1].commutes_with(reading):
         start -= 1
     return start if start <= write else None
+
+
+def _may_freeze(block: Block, start: int, limit: Limit) -> Obstacle | None:
+    """A backward pass leaves out what is frozen when it runs, and the gradients are now taken before that."""
+    own_branches = block.source.branches_around(block.statements[block.backward])
+    for event in total(block.effects[start : block.backward]).does(Action.EXPOSE):
+        if not event.branches <= own_branches and overlap(event.target.at_most, limit.parameters):
+            return Obstacle(
+                "this may freeze a parameter before the backward pass", block.project.site_of(event.node)
+            )
+    return None
 
 
 def _is_cleared(block: Block, limit: Limit) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from depinplace_codemods.analysis.training import cutting, limiting, optimizers, ordering
+from depinplace_codemods.analysis.training import cutting, limiting, optimizers, ordering, tying
 from depinplace_codemods.edits import Edit
 from depinplace_codemods.facts.faults import Fault
 from depinplace_codemods.ranks import Rank
@@ -29,6 +29,6 @@ def limit_backward(fault: Fault, project: Project) -> Iterator[Edit]:
         "limit the backward pass to the parameters it is for",
         Rank.LIMIT_BACKWARD,
         cutting.HOLDS,
-        obstacle or optimizers.may_tie(project, names),
+        obstacle or tying.may_tie(project, names),
         limits_backward=True,
     )

@@ -43,25 +43,23 @@ def _reads_of(
 
 
 def _imports_of(project: Project, name: cst.Name) -> list[cst.CSTNode]:
-    """Where other files and cells read a global."""
-    home = project.source_of(name)
+    """Where other files and cells read a global. A file may hand it on under another name."""
     meant = _meanings(project, name)
-    found: list[cst.CSTNode] = []
-    for source in project.may_import(home.unit, name.value):
-        for occurrence in source.occurrences(name.value):
-            parent = source.parent(occurrence)
-            readers: list[cst.CSTNode] = [occurrence]
-            if isinstance(parent, cst.ImportAlias):
-                readers = []
-                if parent.asname:
-                    for assignment in _alias(project, parent):
-                        readers += [access.node for access in assignment.references]
-            elif isinstance(parent, cst.Attribute) and parent.attr is occurrence:
-                readers = [parent]
-            elif not _is_read(project, occurrence):
-                continue
-            found += [reader for reader in readers if meant & definitions(project, reader)]
-    return found
+    readers: list[cst.CSTNode] = []
+    spellings = [(project.source_of(name).unit, name.value)]
+    for home, word in spellings:
+        for source in project.may_import(home, word):
+            for occurrence in source.occurrences(word):
+                parent = source.parent(occurrence)
+                if isinstance(parent, cst.ImportAlias) and parent.evaluated_alias:
+                    readers += [access.node for each in _alias(project, parent) for access in each.references]
+                    if (source.unit, parent.evaluated_alias) not in spellings:
+                        spellings.append((source.unit, parent.evaluated_alias))
+                elif isinstance(parent, cst.Attribute) and parent.attr is occurrence:
+                    readers.append(parent)
+                elif not isinstance(parent, cst.ImportAlias) and _is_read(project, occurrence):
+                    readers.append(occurrence)
+    return [reader for reader in readers if meant & definitions(project, reader)]
 
 
 def _alias(project: Project, alias: cst.ImportAlias) -> set[metadata.BaseAssignment]:

@@ -133,13 +133,19 @@ def _split_at(events: list[Event], node: cst.CSTNode) -> tuple[list[Event], list
 def _uncleared(events: list[Event]) -> Iterator[Event]:
     for index, use in enumerate(events):
         earlier = events[:index]
-        may_clip = use.action is Action.EXPOSE and use.target.role is Role.PARAMETER_LIST
-        if not (use.action is Action.USE or may_clip) or any(clear.clears_for(use) for clear in earlier):
+        if not _reads_gradients(use) or any(clear.clears_for(use) for clear in earlier):
             continue
         # Of what the run has not named, `_unseen` checks the steps, and a later pass has its own.
         has_own_pass = any(event.action is Action.ADD for event in earlier)
         if use.target.is_known or not (use.optimizer or has_own_pass):
             yield use
+
+
+def _reads_gradients(event: Event) -> bool:
+    """A function that is given a list of parameters may clip them. A class, such as an optimizer, only keeps it."""
+    if event.action is not Action.EXPOSE or event.target.role is not Role.PARAMETER_LIST:
+        return event.action is Action.USE
+    return isinstance(event.node, cst.Call) and not syntax.callee(event.node)[:1].isupper()
 
 
 def open_steps(

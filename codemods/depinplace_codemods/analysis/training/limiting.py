@@ -61,15 +61,21 @@ def limit(
         parameters |= step.target.parameters if step.target.is_known else wanted or frozenset()
     if wanted and not wanted <= parameters:
         parts, parameters = speller.of_parameters(wanted)
+        steps = []
     if not parts or not parameters:
         return None
-    served = []
+    # Whichever optimizer these steps have, the list holds its parameters.
+    served = [step.node for step in steps if isinstance(step.node, cst.Call)]
+    has_unbuilt = False
     for skipped, optimizer in cutting.open_steps(project, names, call):
-        if not cutting.has_run(project, training, skipped) and (extra := speller.of_unbuilt(optimizer)):
+        if skipped in served or cutting.has_run(project, training, skipped):
+            continue
+        if extra := speller.of_unbuilt(optimizer):
+            has_unbuilt = True
             served.append(skipped)
             parts += extra
             parameters = parameters.union(*(names[part.path].parameters for part in extra))
-    may_be_frozen = bool(served or parameters & training.frozen) or _may_freeze(project)
+    may_be_frozen = has_unbuilt or bool(parameters & training.frozen) or _may_freeze(project)
     listed = _listed(list(dict.fromkeys(parts)), may_be_frozen)
     obstacle = cutting.obstacle(project, backward, names, call, parameters, served)
     return Limit(listed, parameters, obstacle or _reentrant_checkpoint(project))

@@ -14,14 +14,13 @@ from depinplace_codemods.analysis.names import definitions as defined
 from depinplace_codemods.analysis.names import uses
 from depinplace_codemods.analysis.names.values import values
 from depinplace_codemods.analysis.training.steps import stepped_by
+from depinplace_codemods.analysis.training.tying import HOLDING, may_tie, parameters_under
 from depinplace_codemods.edits import Obstacle
 from depinplace_codemods.facts.training import Named, Names, Parameters, Role, Training
 from depinplace_codemods.source import syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
 from depinplace_codemods.source.tree import remembered
-
-_HOLDING = (Role.NETWORK, Role.PARAMETER, Role.PARAMETER_LIST)
 
 
 def construction(project: Project, optimizer: Named) -> cst.Call | None:
@@ -60,7 +59,7 @@ def rivals(project: Project, training: Training, built: cst.Call) -> list[cst.Ca
         if held is not built and (source.unit, source.end(held)[0]) not in training.lines_built:
             found[held] = None
     source = project.source_of(built)
-    if source.branches_around(built):
+    if source.branches_around(built) and not isinstance(source.parent(built), cst.Assign):
         for other in unbuilt(project, training):
             if project.source_of(other).scope(other) is source.scope(built):
                 found[other] = None
@@ -90,11 +89,23 @@ def may_gain(project: Project, training: Training, names: Names, among: Paramete
             gained = meant - optimizer.parameters - training.frozen
             if among is not None:
                 gained &= among
-            is_unseen = among is None and not meant and _lists_parameters(project, mention)
+            # A network that the run never built is in no other optimizer. A rival may name one otherwise.
+            could_matter = among is None or _is_in_rival(project, training, optimizer, mention)
+            is_unseen = could_matter and not meant and _lists_parameters(project, mention)
             if gained or is_unseen:
                 reason = f"an option may give `{syntax.dotted(mention)}` to another optimizer"
                 return Obstacle(reason, project.site_of(mention))
     return None
+
+
+def _is_in_rival(project: Project, training: Training, optimizer: Named, mention: cst.CSTNode) -> bool:
+    """Of a function's variable, which the frame of the backward pass cannot see."""
+    built = construction(project, optimizer)
+    source = project.source_of(mention)
+    is_local = isinstance(mention, cst.Name) and not isinstance(source.scope(mention), cst.Module)
+    if built is None or not is_local:
+        return False
+    return not set(source.ancestors(mention)).isdisjoint(rivals(project, training, built))
 
 
 def _lists_parameters(project: Project, node: cst.BaseExpression) -> bool:
@@ -117,7 +128,7 @@ def _optional_mentions(
         return
     source = project.source_of(built)
     own_branches = source.branches_around(built)
-    alternatives = [argument for rival in rivals(project, training, built) for argument in rival.args]
+    alternatives = _other_lists(project, training, built)
     parts: list[cst.CSTNode] = [built.args[0], *alternatives]
     parts += _statements_building(source, built.args[0])
     for other in project.mentioning("add_param_group"):
@@ -130,6 +141,15 @@ def _optional_mentions(
             if is_optional and _is_whole_path(home, node):
                 yield node
     yield from _given_to_factory(project, training, built)
+
+
+def _other_lists(project: Project, training: Training, built: cst.Call) -> list[cst.Arg]:
+    """What the rivals are given. `Adam(G.parameters())` in the place of `SGD(G.parameters())` changes nothing."""
+    found: list[cst.Arg] = []
+    for rival in rivals(project, training, built):
+        if not rival.args or not rival.args[0].value.deep_equals(built.args[0].value):
+            found += rival.args
+    return found
 
 
 def _given_to_factory(project: Project, training: Training, built: cst.Call) -> Iterator[cst.BaseExpression]:
@@ -200,39 +220,5 @@ def _parameters_meant(names: Names, node: cst.BaseExpression) -> Parameters:
     """The run has names for one frame. In another, `self.encoder` is taken for any attribute of that name."""
     path = syntax.dotted(node) or ""
     if path in names:
-        return names[path].parameters if names[path].role in _HOLDING else frozenset()
-    return _parameters_under(names, path.partition(".")[2])
-
-
-def _parameters_under(names: Names, attribute: str) -> Parameters:
-    found: set[int] = set()
-    for path, named in names.items():
-        if named.role in _HOLDING and (path == attribute or path.endswith(f".{attribute}")):
-            found |= named.parameters
-    return frozenset(found)
-
-
-def may_tie(project: Project, names: Names) -> Obstacle | None:
-    """Where a branch puts an existing network or parameter in the place of a new one."""
-    words = {syntax.last_name(path) for path, named in names.items() if named.role in _HOLDING}
-    for word in sorted(words):
-        for source in project.loaded_with(word):
-            for node in (*source.attributes(word), *source.occurrences(word)):
-                if source.branches_around(node) and _replaces_another(project, names, node):
-                    reason = f"an option may share `{syntax.dotted(node)}` between two networks"
-                    return Obstacle(reason, source.site_of(node))
-    return None
-
-
-def _replaces_another(project: Project, names: Names, node: cst.BaseExpression) -> bool:
-    parent = project.parent(node)
-    if not isinstance(parent, cst.IfExp | cst.Assign) or not (shared := _parameters_meant(names, node)):
-        return False
-    if isinstance(parent, cst.IfExp):
-        other = parent.orelse if node is parent.body else parent.body
-        is_made = isinstance(other, cst.Call) and node is not parent.test
-        is_wrapped = defined.definitions(project, other) == defined.definitions(project, node)
-        return is_made and not is_wrapped
-    target = parent.targets[0].target
-    attribute = target.attr.value if isinstance(target, cst.Attribute) else syntax.dotted(target)
-    return attribute is not None and not _parameters_under(names, attribute) <= shared
+        return names[path].parameters if names[path].role in HOLDING else frozenset()
+    return parameters_under(names, path.partition(".")[2])

@@ -1,0 +1,74 @@
+"""Whether an option may make two networks share a layer or a parameter that they did not share in the run."""
+
+from __future__ import annotations
+
+import libcst as cst
+
+from depinplace_codemods.analysis.names import definitions as defined
+from depinplace_codemods.edits import Obstacle
+from depinplace_codemods.facts.training import Names, Parameters, Role
+from depinplace_codemods.source import syntax
+from depinplace_codemods.source.project import Project
+
+HOLDING = (Role.NETWORK, Role.PARAMETER, Role.PARAMETER_LIST)
+
+
+def may_tie(project: Project, names: Names) -> Obstacle | None:
+    """Where a branch puts an existing network or parameter in the place of a new one."""
+    words = {syntax.last_name(path) for path, named in names.items() if named.role in HOLDING}
+    for word in sorted(words):
+        for source in project.loaded_with(word):
+            for node in (*source.attributes(word), *source.occurrences(word)):
+                if _is_optional(project, node) and _replaces_another(project, names, node, word):
+                    reason = f"an option may share `{source.code(node)}` between two networks"
+                    return Obstacle(reason, source.site_of(node))
+    return None
+
+
+def _is_optional(project: Project, node: cst.CSTNode) -> bool:
+    source = project.source_of(node)
+    for branch in source.branches_around(node):
+        condition = getattr(source.parent(branch), "test", None)
+        if condition is None or "__name__" not in source.code(condition):
+            return True
+    return False
+
+
+def _replaces_another(project: Project, names: Names, node: cst.BaseExpression, word: str) -> bool:
+    parent = project.parent(node)
+    if isinstance(parent, cst.IfExp) and node is not parent.test:
+        other = parent.orelse if node is parent.body else parent.body
+        if isinstance(other, cst.Call):
+            is_wrapped = defined.definitions(project, other) == defined.definitions(project, node)
+            return not is_wrapped
+        return _is_built_in(project, parent, node)
+    if isinstance(parent, cst.Assign) and parent.value is node:
+        target = parent.targets[0].target
+        if isinstance(target, cst.Attribute) and target.attr.value == word:
+            return _is_part(project, node)  # `critic.encoder = actor.encoder`
+        attribute = target.attr.value if isinstance(target, cst.Attribute) else syntax.dotted(target)
+        shared = parameters_under(names, word)
+        return attribute is not None and not parameters_under(names, attribute) <= shared
+    return _is_built_in(project, node, node)
+
+
+def _is_built_in(project: Project, given: cst.BaseExpression, network: cst.BaseExpression) -> bool:
+    """`Critic(encoder=actor.encoder)`: one network's part is an argument of another's constructor."""
+    argument = project.parent(given)
+    call = project.parent(argument) if isinstance(argument, cst.Arg) else None
+    if call is None or not _is_part(project, network):
+        return False
+    return bool(defined.methods(project, defined.classes_of(project, call), "forward"))
+
+
+def _is_part(project: Project, node: cst.BaseExpression) -> bool:
+    return isinstance(node, cst.Attribute) and not defined.self_class(project, node.value)
+
+
+def parameters_under(names: Names, attribute: str) -> Parameters:
+    """Those of all the networks that end in this name."""
+    found: set[int] = set()
+    for path, named in names.items():
+        if named.role in HOLDING and (path == attribute or path.endswith(f".{attribute}")):
+            found |= named.parameters
+    return frozenset(found)
