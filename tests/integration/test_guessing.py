@@ -1,5 +1,6 @@
 """Constructor arguments and inputs are found with no flags, and work when pasted back."""
 
+import functools
 import itertools
 import os
 import random
@@ -7,7 +8,6 @@ import runpy
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -43,17 +43,17 @@ def pasted(entry, **namespace):
     return model, args, model(*args, **kwargs)
 
 
-@contextmanager
-def counted_calls(entry):
-    """Gives a list that gains an item at each call of an instance."""
+def spy_on_forward(entry):
+    """The search still reads the real source and signature, through `__wrapped__`."""
     calls = []
+    original = entry.forward
 
-    def count(module, args):
-        if type(module) is entry:
-            calls.append(args)
+    @functools.wraps(original)
+    def forward(*args):
+        calls.append(args)
+        return original(*args)
 
-    with nn.modules.module.register_module_forward_pre_hook(count):
-        yield calls
+    return type(entry.__name__, (entry,), {"forward": forward}), calls
 
 
 @pytest.fixture
@@ -115,8 +115,8 @@ def test_offer_that_does_not_fit_is_passed_over(shape):
 
 
 def test_easy_case_takes_one_call():
-    with counted_calls(Head) as calls:
-        assert guessed(Head) == Recipe("", ("3x7",), "worked out from the layers")
+    spied, calls = spy_on_forward(Head)
+    assert guessed(spied) == Recipe("", ("3x7",), "worked out from the layers")
     assert len(calls) == 1
 
 
@@ -208,9 +208,9 @@ def test_string_that_is_tested_for_a_prefix():
     assert guessed(forwards.Prefixed).init == "text='wide'"
 
 
-def test_sizes_that_the_file_uses_itself():
+def test_shape_that_the_file_uses_itself():
     namespace = runpy.run_path(str(MODELS / "with_demo.py"))
-    assert guess(namespace["Net"], namespace, None, [], training=None).init == "a=37, b=41"
+    assert guess(namespace["Net"], namespace, None, [], training=None).inputs == ("2x37x41",)
 
 
 def test_labels_that_must_each_occur_twice():
@@ -307,6 +307,12 @@ def test_forward_that_differentiates_its_input():
 # Failure and bounds
 
 
+def test_a_configuration_that_holds_itself_is_not_nested_without_end(short_search):
+    with pytest.raises(GuessError) as caught:
+        guessed(hopeless.Bottomless)
+    assert 1 < caught.value.best.init.count("GuessedConfig(") <= 5
+
+
 def test_a_slow_machine_gets_the_same_answer(monkeypatch):
     expected = guessed(forwards.Up)
     hours = itertools.count(step=3600)
@@ -324,8 +330,9 @@ def test_failure_shows_the_best_attempt_and_the_flag(short_search):
 
 @pytest.mark.parametrize("entry", [hopeless.Unfinished, hopeless.Outdated, hopeless.Mistaken])
 def test_error_that_no_guess_changes_ends_the_search_early(entry):
-    with counted_calls(entry) as calls, pytest.raises(GuessError, match=r"not calibrated|no_such"):
-        guessed(entry)
+    spied, calls = spy_on_forward(entry)
+    with pytest.raises(GuessError, match=r"not calibrated|no_such"):
+        guessed(spied)
     assert 0 < len(calls) < guessing.ATTEMPTS / 4
 
 

@@ -54,9 +54,7 @@ def alternatives(
         for cost, number in _numbers(value, result):
             if number <= vocabulary.largest(path[-1]):
                 yield cost + 0.3 * result.built, str(number)
-        if not result.says("nnot be interpreted"):
-            yield 5, f"({value}, {value})"
-    if text == SUBMODULE and result.built:
+    if text == SUBMODULE and result.built and result.operation:  # the real one changes the shape
         for rank, other in enumerate(MODULES):
             yield 2 + 0.2 * rank, other
     if isinstance(value, list | tuple) and value:
@@ -164,7 +162,8 @@ def _other_lists(items: list[Any], result: TrialResult) -> Iterator[tuple[float,
     for length in (count + 1, count - 1, 4, 5, 3, 6, 1, 8):
         if 0 < length <= _LONGEST_LIST:
             yield 4 - 3 * about_length + 0.2 * abs(length - count), (items + items[-1:] * 8)[:length]
-    yield 3, tuple(items)
+    if result.says("tuple"):
+        yield 3, tuple(items)
     yield 3, items[0]
     if set(map(type, items)) != {int}:
         return
@@ -173,7 +172,5 @@ def _other_lists(items: list[Any], result: TrialResult) -> Iterator[tuple[float,
         yield nesting + 0.2 * inner, [[item] * inner for item in items]
     for element in (1, 2, 3, 4, WIDTH):
         yield 4, [element] * count
-    yield 4, [items[0] * 2**index for index in range(count)]
-    yield 5, list(range(count))
     if result.says("permute"):
         yield from ((0, [0, 2, 3, 1]), (0.5, [0, 2, 1]))

@@ -34,14 +34,10 @@ def of_other_kind(now: Situation) -> Changes:
         yield 4, lambda tensor: replace(tensor, high=1)
     if result.says(_WRONG_DTYPE):
         yield from _of_other_dtype(now)
-    else:
-        yield 6, to_kind("ids")
     if result.says(r"[Bb]ool"):
         yield 0.5, to_kind("binary")
     if result.says(_NOT_A_PROBABILITY):
         yield 0.5, to_kind("unit")
-    else:
-        yield 5, to_kind("unit")
     if result.operation and re.search("cross_entropy|nll_loss", result.operation.name):
         scores = result.operands[0].shape
         yield 0.5 + 3 * now.has_first, to_tensor(scores[:1] + scores[2:], "ids")
@@ -104,9 +100,8 @@ def _rarer_shapes(width: int) -> list[Shape]:
 def to_suit_others(now: Situation) -> Changes:
     """The shapes that follow from the other inputs, and from the other operands of the operation that failed."""
     own, operands = now.shape, now.result.operands
-    if len(own) > 1 and any(
-        operand.sources and operand.shape in (own[1:], (1, *own[1:])) for operand in operands
-    ):
+    arrived = [operand.shape for operand in operands if operand.sources]
+    if len(own) > 1 and (own[1:] in arrived or (1, *own[1:]) in arrived):
         # It was indexed, as the states of stacked layers are.
         yield 0.7, to_shape((2, *own))
         yield 1, to_shape((4, *own))
@@ -114,9 +109,8 @@ def to_suit_others(now: Situation) -> Changes:
     for shape in beside[:2]:
         yield 1.7 + 1.5 * now.has_first, to_shape(shape)
     weight = next((operand.shape for operand in operands if not operand.sources), ())
-    if (
-        len(weight) > 2 and now.result.operation and "conv" not in now.result.operation.name
-    ):  # a bare parameter
+    operation = now.result.operation
+    if len(weight) > 2 and operation and "conv" not in operation.name:  # a bare parameter
         for sizes in combinations(weight[-4:], 2):
             yield 2, to_shape((BATCH, *sizes))
     if others := [tensor.shape for index, tensor in enumerate(now.tensors) if index not in now.chosen]:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice, product
+from itertools import product
 
 import torch
 from torch import nn
@@ -15,7 +15,7 @@ from depinplace.runtime.inputs.guess.budget import PASSED_OVER_PER_ATTEMPT, Over
 from depinplace.runtime.inputs.guess.candidate import CONFIG, Candidate, Move
 from depinplace.runtime.inputs.guess.changes import to_shape
 from depinplace.runtime.inputs.guess.documented import as_documented
-from depinplace.runtime.inputs.guess.file_sizes import random_shapes, sizes_passed_to
+from depinplace.runtime.inputs.guess.file_sizes import random_shapes
 from depinplace.runtime.inputs.guess.first_inputs import first_inputs
 from depinplace.runtime.inputs.guess.frontier import Family, Frontier
 from depinplace.runtime.inputs.guess.init_moves import init_moves
@@ -26,7 +26,7 @@ from depinplace.runtime.inputs.guess.patience import Patience
 from depinplace.runtime.inputs.guess.polish import as_sequence, undone, with_distinct_sizes, without_flaws
 from depinplace.runtime.inputs.guess.survey import Survey, survey
 from depinplace.runtime.inputs.guess.trial import TrialResult, Trials
-from depinplace.runtime.inputs.guess.uniform_sizes import uniform_candidates, with_uniform_init
+from depinplace.runtime.inputs.guess.uniform_sizes import uniform_candidates
 from depinplace.runtime.inputs.recipe import Recipe
 from depinplace.runtime.inputs.signatures import signature_of
 from depinplace.runtime.inputs.specs import float_dtype
@@ -141,16 +141,10 @@ class ArgumentSearch:
         return names
 
     def _from_the_file(self, candidate: Candidate) -> Iterator[Candidate]:
-        """The sizes with which the file itself builds and calls the model."""
-        entry = self._trials.entry
-        variants = [candidate]
-        if self._init is None:
-            variants = [*map(candidate.with_init, islice(sizes_passed_to(entry), 3)), candidate]
-        for variant in variants:
-            yield replace(variant, inputs=None)
-            if candidate.tensors:
-                for shape in random_shapes(entry)[:3]:
-                    yield variant.with_tensors([0], to_shape(shape))
+        """The shapes with which the file itself calls a model."""
+        if candidate.tensors:
+            for shape in random_shapes(self._trials.entry)[:3]:
+                yield candidate.with_tensors([0], to_shape(shape))
 
     def _is_new(self, candidate: Candidate) -> bool:
         key = candidate.init_text(), candidate.inputs
@@ -234,7 +228,6 @@ class ArgumentSearch:
             yield cost + 0.7 * (not untouched), partial(_without_inputs, make)
             if candidate.inputs is not None:
                 yield cost + 0.7 * untouched, make
-        yield 7, partial(with_uniform_init, candidate)
 
     def _polished(self, best: Attempt) -> Attempt:
         for _ in range(_ATTEMPTS_TO_UNDO):

@@ -10,7 +10,7 @@ from depinplace.runtime.inputs.guess.candidate import WIDTH, Candidate, InputSpe
 _SIZE = 4
 
 
-def with_uniform_init(candidate: Candidate, above: int = 3) -> Candidate:
+def _with_uniform_init(candidate: Candidate, above: int) -> Candidate:
     """Numbers up to `above` are counts and strides, and stay."""
 
     def uniform(number: re.Match[str]) -> str:
@@ -40,7 +40,7 @@ def uniform_candidates(candidate: Candidate, *, plain: bool) -> Iterator[Candida
         for index, argument in enumerate(inputs):
             shaped.append(_of_rank(argument, ranks[min(index, len(ranks) - 1)]))
         for above in (3, 1):
-            yield replace(with_uniform_init(candidate, above), inputs=tuple(shaped))
+            yield replace(_with_uniform_init(candidate, above), inputs=tuple(shaped))
 
 
 def _of_rank(argument: InputSpec, rank: int) -> InputSpec:
