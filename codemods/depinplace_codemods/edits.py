@@ -18,6 +18,7 @@ class Splice(NamedTuple):
     end: int
     text: str
     order: tuple[int, ...] = ()
+    separator: str = ""  # goes in front of it, if another insertion at the same column comes first
 
 
 class Insert(NamedTuple):

@@ -66,7 +66,7 @@ RULES: tuple[tuple[Rule, set[Kind]], ...] = (
     (gradients_per_term.gradients_per_term, _SAVED),
     (split_backward.split_backward, _SAVED),
     (saved_tensor_hooks.saved_tensor_hooks, _SAVED),
-    (cut_graph.cut_graph, {Kind.STALE, Kind.FREED}),
+    (cut_graph.cut_graph, {Kind.STALE, Kind.FREED, Kind.ORDER}),
     (recompute_forward.recompute_forward, {Kind.ORDER, Kind.SILENT}),
     (no_grad.no_grad, {Kind.PARAMETER}),
 )

@@ -51,7 +51,7 @@ class Source(Tree):
         if call.args:
             return self.suffix(call.args[-1].value, f", {text}", outermost=True)
         line, column = self.end(call)
-        return Splice(self.unit, line, column - 1, column - 1, text)
+        return Splice(self.unit, line, column - 1, column - 1, text, separator=", ")
 
     def brief(self, node: cst.BaseExpression) -> str:
         """A tensor's name, for a description."""

@@ -19,6 +19,15 @@ def characters(line: str, byte_column: int) -> int:
     return len(line.encode("utf-8", "surrogatepass")[:byte_column].decode("utf-8", "ignore"))
 
 
+def _in_order(splices: list[Splice]) -> list[Splice]:
+    ordered: list[Splice] = []
+    for splice in sorted(splices, key=lambda splice: (splice.start, splice.end, splice.order)):
+        if ordered and ordered[-1].separator and ordered[-1].start == splice.start:
+            splice = splice._replace(text=splice.separator + splice.text)
+        ordered.append(splice)
+    return ordered
+
+
 class Edited:
     """A text with changes made, which can say where each piece came from."""
 
@@ -29,8 +38,8 @@ class Edited:
         self._moved: set[int] = set()
         for change in dict.fromkeys(changes):
             self._note(change)
-        for splices in self._splices.values():
-            splices.sort(key=lambda splice: (splice.start, splice.end, splice.order))
+        for number, splices in self._splices.items():
+            self._splices[number] = _in_order(splices)
         self._new_lines: list[str] = []
         self._inserted: set[int] = set()
         self.origins = self._assemble()  # for each new line, the number of the old one

@@ -7,6 +7,7 @@ did not see, and for a path round the loop on which a gradient is used before it
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
 import libcst as cst
 
@@ -102,8 +103,10 @@ def _uses_after(project: Project, names: Names, node: cst.CSTNode) -> Iterator[E
     if not own:
         return
     paths = []
+    taken = source.branches_around(node)  # in this round, so what else they hold is sure to run
     for statement in around:
-        following += _events_in(project, names, flow.statements_after(source, statement))
+        for event in _events_in(project, names, flow.statements_after(source, statement)):
+            following.append(replace(event, branches=event.branches - taken))
         loop = source.parent(source.parents[statement])
         if isinstance(loop, LOOPS):
             paths.append([*following, *_events_in(project, names, [loop])])

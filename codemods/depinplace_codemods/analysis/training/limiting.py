@@ -221,6 +221,10 @@ class _Speller:
         given = self._given_to(named)
         if given is None:
             return []
+        owner = optimizer.rpartition(".")[0]
+        if self._project.source_of(given).code(given) == "self.parameters()" and owner in self._names:
+            # The network keeps its own optimizer.
+            return self._cover(named.parameters, [(owner, self._names[owner])])
         spelled = {name.value for name in self._project.source_of(given).find(given, cst.Name)}
         root = syntax.root(optimizer)
         candidates = []
@@ -291,10 +295,19 @@ def _may_be_rebound(project: Project, listed: cst.BaseExpression) -> bool:
     """Whether a network's name may get another value once the optimizer is built."""
     source = project.source_of(listed)
     for network in optimizers.paths_in(project, listed):
-        made = [value for value in values(project, network) if isinstance(value, cst.Call)]
-        for value in made:
-            is_beside = project.source_of(value).scope(value) is source.scope(listed)
-            if len(made) > 1 and is_beside and source.start(value) > source.start(listed):
+        for value in defined.step(project, network) or ():
+            is_beside = isinstance(value, cst.CSTNode) and project.source_of(value).scope(
+                value
+            ) is source.scope(listed)
+            if (
+                not is_beside
+                or not isinstance(value, cst.BaseExpression)
+                or source.start(value) < source.start(listed)
+            ):
+                continue
+            if defined.definitions(project, value) != defined.definitions(
+                project, network
+            ):  # else it is a wrapper
                 return True
     return False
 

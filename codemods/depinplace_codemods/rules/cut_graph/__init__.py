@@ -23,7 +23,9 @@ _RETAINED = "A `retain_graph=True` that served only that graph can go."
 
 
 def cut_graph(fault: Fault, project: Project) -> Iterator[Edit]:
-    if fault.backward is None or (fault.kind is Kind.FREED and not fault.backward.training.spans_iterations):
+    if fault.backward is None or (
+        fault.kind is not Kind.STALE and not fault.backward.training.spans_iterations
+    ):
         return
     carriers = _carriers_of_step(fault, project)
     yield from _around_step(fault, project, carriers, may_recompute=True)
@@ -66,7 +68,7 @@ def _edit(fault: Fault, cuts: Sequence[Cut]) -> Edit:
         if cut.detached and cut.detached.networks:
             networks = ", ".join(f"`{name}`" for name in cut.detached.networks)
             notes.append(f"The gradient that reached {networks} through `{cut.detached.name}` is dropped.")
-    if fault.kind is Kind.STALE and not fault.graph_was_freed:
+    if fault.kind is not Kind.FREED and not fault.graph_was_freed:
         notes.append(_RETAINED)
     return Edit(
         tuple(dict.fromkeys(change for cut in cuts for change in cut.changes)),

@@ -94,10 +94,34 @@ class AroundStep:
                     return statement
         return write
 
+    def _last_step(self, carriers: Sequence[CarriedTensor]) -> Statement:
+        """Several optimizers may step the network behind a tensor. It is cut once, below all of them."""
+        source, step = self._source, self._step()
+        for other in self._other_steps({carrier.name for carrier in carriers}):
+            blocks = [source.block_of(statement) for statement in source.statements_around(other)]
+            for own in source.statements_around(step):
+                if source.block_of(own) in blocks:
+                    beside = source.statements_around(other)[blocks.index(source.block_of(own))]
+                    step = max(own, beside, key=source.start)
+                    break
+        return step
+
+    def _other_steps(self, names: set[str]) -> Iterator[cst.CSTNode]:
+        """Those in the same loop that one of these tensors outlives too."""
+        source = self._source
+        for other in self._project.faults:
+            for carrier in other.carriers:
+                site = other.written[carrier.depth].site
+                if carrier.name not in names or site.unit != source.unit or site.span == self._site.span:
+                    continue
+                node = source.first_node_at(site)
+                if node and self._loop and next(iter(source.loops_around(node)), None) is self._loop:
+                    yield node
+
     # Tensors that each round hands to the next
 
     def _of_state(self, carriers: Sequence[CarriedTensor]) -> Iterator[Cut]:
-        step = self._step()
+        step = self._last_step(carriers)
         remade: list[CarriedTensor] = []
         statements: list[Statement] = []
         for carrier in carriers:
