@@ -39,11 +39,13 @@ class FaultyPass:
         self.frozen = roles.frozen
         self._tensors = [_leaves_by_name(frame, set(nodes) - set(roots)) for frame in frames]
         self.carried: dict[Writer, list[carriers.Carried]] = {}
+        self.precedes_step = False
         self.optimizers: set[int] = set()
         self.stepped: set[int] = set()
 
     def note_step(self, optimizer: Optimizer) -> None:
         """An optimizer that holds none of the pass's leaves, as MAML's outer one, says nothing about it."""
+        self.precedes_step = True
         stepped = {id(parameter) for parameter in events.parameters_of(optimizer) if parameter.requires_grad}
         if not stepped.isdisjoint(map(id, self._leaves)):
             self.optimizers.add(_identity(optimizer))
@@ -139,7 +141,7 @@ class Updates:
         return stack
 
     def backward_started(self) -> None:
-        self._awaiting_step = [waiting for waiting in self._awaiting_step if not waiting.optimizers]
+        self._awaiting_step = [waiting for waiting in self._awaiting_step if not waiting.precedes_step]
 
     def backward_finished(self, path: CallPath) -> None:
         self._passes += 1
