@@ -90,6 +90,7 @@ def test_the_line_inside_a_scripted_function(project):
     assert "saved_tensors_hooks" not in report.diff
 
 
+@pytest.mark.slow
 def test_a_compiled_model_is_traced_eagerly_and_run_compiled(block):
     report = block.fix(copy("compiled.py"), entry="fast", inputs=("3x4",))
     assert report.exit_code == 0, str(report)

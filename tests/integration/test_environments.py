@@ -58,6 +58,7 @@ def test_an_entry_and_a_script_in_the_environment_of_the_settings(programs, envi
     assert files_in(environment) == before
 
 
+@pytest.mark.slow
 def test_a_command_finds_the_environments_python(programs, environment):
     report = depinplace.check(command=["sh", "-c", "python train.py"], python=environment / "bin/python")
     assert report.exit_code == 1, str(report)

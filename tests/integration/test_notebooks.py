@@ -8,6 +8,8 @@ import subprocess
 import nbformat
 import pytest
 
+from depinplace.sources.documents import Document
+from depinplace_codemods.facts.places import Unit
 from programs import FIXTURES
 
 NOTEBOOKS = FIXTURES / "notebooks"
@@ -17,6 +19,10 @@ def copy(project, name, to=None):
     to = to or f"{name}.ipynb"
     project.write(to, (NOTEBOOKS / f"{name}.ipynb").read_bytes())
     return to
+
+
+def slow(name):
+    return pytest.param(name, marks=pytest.mark.slow)
 
 
 def with_last_write_repaired(text):
@@ -43,6 +49,16 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+def test_an_edit_keeps_the_layout_of_the_json(tmp_path, layout):
+    before = LAYOUTS[layout](json.loads((NOTEBOOKS / "lesson.ipynb").read_bytes()))
+    path = tmp_path / "lesson.ipynb"
+    path.write_bytes(before.encode())
+    document, cell = Document(str(path)), Unit(str(path), 4)
+    edited = document.with_units({cell: with_last_write_repaired(document.units[cell])})
+    assert edited.decode() == with_last_write_repaired(before) != before
+
+
+@pytest.mark.parametrize("layout", ["VS Code on Windows", "IPython 2"])
 def test_only_the_line_that_ran_changes(project, layout):
     before = LAYOUTS[layout](json.loads((NOTEBOOKS / "lesson.ipynb").read_bytes()))
     project.write("my lesson.ipynb", before.encode())
@@ -101,7 +117,7 @@ def test_a_missing_ipython_is_named(project, monkeypatch):
     assert "pip install ipython" in str(project.check(copy(project, "lesson")))
 
 
-@pytest.mark.parametrize("name", ["imports_written", "runs_written", "starts_written"])
+@pytest.mark.parametrize("name", ["imports_written", slow("runs_written"), "starts_written"])
 def test_a_written_file_is_repaired_in_its_cell(project, name):
     path = copy(project, name)
     before = project.read(path)
@@ -152,7 +168,7 @@ def test_no_installer_runs(project, monkeypatch):
     assert places == ["n.ipynb:cell 3:1", *(f"n.ipynb:cell 4:{line}" for line in (1, 4, 5, 8, 9))]
 
 
-@pytest.mark.parametrize("name", ["ends_in_error", "ends_unfinished"])
+@pytest.mark.parametrize("name", ["ends_in_error", slow("ends_unfinished")])
 def test_a_broken_cell_after_the_training_is_reported(project, name):
     path = copy(project, name)
     report = project.fix(path)
@@ -160,7 +176,7 @@ def test_a_broken_cell_after_the_training_is_reported(project, name):
     assert "cell 5" in next(note for note in report.notes if "fails after the training" in note)
 
 
-@pytest.mark.parametrize("name", ["broken_tuning", "broken_script"])
+@pytest.mark.parametrize("name", ["broken_tuning", slow("broken_script")])
 def test_a_broken_cell_that_would_train_is_never_clean(project, name):
     report = project.check(copy(project, name))
     assert report.exit_code == 2
