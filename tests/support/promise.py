@@ -27,7 +27,7 @@ _LOW_PRECISION = 0.1  # bfloat16 rounds to 0.4%, and an edit may change the orde
 
 @dataclass(frozen=True)
 class Verdict:
-    word: str  # one of GOOD, or `declined`, `unchecked`, `missed`, `blamed` or `wrong`
+    word: str  # one of GOOD, or `declined`, `unchecked`, `missed`, `blamed`, `crashed` or `wrong`
     reason: str = ""
 
 
@@ -72,6 +72,9 @@ def judge(program, report, repaired):
     faulty = is_faulty(program)
     if repaired != program.files and (change := change_of_meaning(program, repaired, report.exit_code == 0)):
         return Verdict("wrong", change)
+    for note in report.notes:
+        if "a bug in depinplace" in note:  # the other rules may still have repaired the program
+            return Verdict("crashed", note)
     if report.exit_code == 2:
         return Verdict("unchecked")
     if not report.findings:
