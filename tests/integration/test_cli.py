@@ -70,6 +70,7 @@ ERRORS = {
     ),
     "an input without an entry": ("", {"path": "m.py", "inputs": ("2",)}, "--entry"),
     "no backward": ("print(torch.ones(1))", {"path": "m.py"}, "reached no backward pass"),
+    "a seed beyond 64 bits": ("", {"path": "m.py", "seed": 2**70}, "--seed"),
     "a time-out": ("import time\ntime.sleep(60)", {"path": "m.py", "timeout": 0.5}, "--timeout"),
     "a killed program": ("import os\nos.abort()", {"path": "m.py"}, "killed by signal"),
 }

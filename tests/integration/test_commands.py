@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from programs import FIXTURES
+from programs import FIXTURES, TRAIN
 
 distributed = pytest.mark.skipif(
     not torch.distributed.is_available() or os.name != "posix", reason="needs gloo"
@@ -105,3 +105,18 @@ def test_healthy_ranks_are_clean(programs, case):
 def test_a_rank_that_dies_does_not_hang_the_tool(programs):
     report = programs.check("ranks.py", arguments=("one-dies",), timeout=120)
     assert report.exit_code == 2 and "--timeout" not in str(report)
+
+
+def test_a_script_that_fails_in_a_pipeline_is_not_called_clean(project):
+    project.write("train.py", "torch.ones(1, requires_grad=True).sum().backward()\nopen('missing.csv')\n")
+    report = project.check(command=("sh", "-c", "python train.py | cat"))
+    assert report.exit_code == 2
+    assert "FileNotFoundError" in report.targets[0].error
+
+
+@pytest.mark.slow
+def test_an_optimizer_in_a_command_may_import_dynamo(project):
+    """It is then imported under the recorder's patches, and in torch 2.3 it inspects them."""
+    project.write("train.py", TRAIN)
+    report = project.fix(command=("python", "train.py"))
+    assert (report.exit_code, report.written) == (0, ("train.py",)), str(report)

@@ -31,6 +31,7 @@ def keeps_dtype(project: Project, target: cst.BaseExpression, operands: Iterable
     # A model may be cast from outside the project. The code of a script has the precisions that the project names.
     in_script = source.enclosing(target, cst.ClassDef) is None and _is_script(project, target)
     names_precision = any(project.has_text(word, rf"\.{word}\b") for word in _OTHER_PRECISIONS)
+    names_precision |= bool(project.units_with("numpy"))  # whose arrays are float64
     casts_a_part = any(project.has_text(word, _CASTS_A_PART) for word in _OTHER_PRECISIONS)
     mixes_precisions = casts_a_part or bool(project.units_with("autocast"))
     if in_script and not names_precision and not mixes_precisions:
@@ -172,7 +173,7 @@ class _Check:
     def _is_script_data(self, call: cst.Call) -> bool:
         """Whoever casts a model casts its inputs too."""
         in_class = self._project.source_of(call).enclosing(call, cst.ClassDef)
-        return in_class is None and _is_script(self._project, call)
+        return in_class is None and _is_script(self._project, call) and not _takes_dtype_of_array(call)
 
     def _parameter_follows(self, parameter: cst.Param) -> bool:
         project = self._project
@@ -193,7 +194,18 @@ class _Check:
 def _is_input(project: Project, expression: cst.BaseExpression) -> bool:
     """A script's variable, such as a batch from a loader."""
     in_class = project.source_of(expression).enclosing(expression, cst.ClassDef)
-    return isinstance(expression, cst.Name) and in_class is None
+    if not isinstance(expression, cst.Name) or in_class is not None:
+        return False
+    return not any(map(_takes_dtype_of_array, defined.definitions(project, expression)))
+
+
+def _takes_dtype_of_array(value: Value) -> bool:
+    if not isinstance(value, cst.Call) or syntax.callee(value) not in ("from_numpy", "as_tensor", "tensor"):
+        return False
+    is_literal = all(
+        isinstance(each.value, cst.List) or syntax.is_constant(each.value) for each in value.args
+    )
+    return not is_literal and syntax.keyword(value, "dtype") is None
 
 
 def _is_device(project: Project, expression: cst.BaseExpression) -> bool:

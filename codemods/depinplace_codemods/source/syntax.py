@@ -100,6 +100,15 @@ def is_sliced(node: cst.CSTNode) -> bool:
     return isinstance(node, cst.Subscript) and [type(each.slice) for each in node.slice] == [cst.Slice]
 
 
+def constant_key(item: cst.Subscript) -> str:
+    """`[0]` or `['actor']`, as the run spells it. Empty for any other index."""
+    index = item.slice[0].slice
+    if len(item.slice) != 1 or not isinstance(index, cst.Index):
+        return ""
+    key = index.value
+    return f"[{key.evaluated_value!r}]" if isinstance(key, cst.Integer | cst.SimpleString) else ""
+
+
 def targets(node: cst.CSTNode) -> Iterator[cst.BaseExpression]:
     """The single targets in an assignment's left side."""
     if isinstance(node, cst.Tuple | cst.List):

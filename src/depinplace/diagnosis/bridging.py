@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from depinplace.protocol.tracing import TracePlan
+from depinplace.protocol.tracing import MOST_SNAPSHOTS, TracePlan
 from depinplace.targets.runs import Run
 from depinplace_codemods.facts.faults import Fault, Kind
 
@@ -42,6 +42,9 @@ def _needed(plan: TracePlan, run: Run) -> TracePlan:
     unbridged = {fault.kind for fault in run.faults if not fault.bridged}
     last_words = run.output if run.status else ""
     if unbridged.difference(_HAVE_OWN_BRIDGE) or any(text in last_words for text in _REFUSALS):
+        plan = replace(plan, thorough=True)
+    lacks_carrier = any(fault.kind is Kind.STALE and not fault.carriers for fault in run.faults)
+    if lacks_carrier and run.plan.record and run.backwards > MOST_SNAPSHOTS:
         plan = replace(plan, thorough=True)
     if Kind.FREED in unbridged:
         plan = replace(plan, keep_graphs=True)

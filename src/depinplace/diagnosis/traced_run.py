@@ -34,7 +34,7 @@ def trace(runner: Runner, target: Target, record: bool) -> Subject:
     elif run.tests_failed:
         runner.note(f"{target.name}: some tests fail for reasons other than these faults.")
     extent.note_unchecked(runner, subject)
-    subject.output = run.output if subject.error and run.status != 0 else ""
+    subject.output = run.output if subject.error and (run.status != 0 or run.failure) else ""
     if not subject.error:
         _confirm_silent(runner, subject)
         _check_compiled(runner, subject)

@@ -59,6 +59,7 @@ class Process:
     is_child: bool = False  # of multiprocessing
     finished: bool = False
     error: str = ""  # a CannotCheck
+    raised: bool = False  # an exception that nothing caught
     device: str = ""
     asked_for: set[str] = field(default_factory=set)  # the types of GPU that it looked for in vain
     was_refused_cuda: bool = False

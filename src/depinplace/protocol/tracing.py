@@ -8,6 +8,8 @@ from depinplace_codemods.facts.faults import Fault
 from depinplace_codemods.facts.layers import BuiltLayers
 from depinplace_codemods.facts.places import Line, Site
 
+MOST_SNAPSHOTS = 64  # of the variables at one update, unless the run is thorough
+
 
 @dataclass(frozen=True)
 class TracePlan:

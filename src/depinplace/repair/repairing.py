@@ -127,7 +127,9 @@ class Repairer:
         for edit in self.candidates.of(remaining)[fault]:
             if edit.obstacle:
                 return f"one could {edit.description}, but {edit.obstacle.reason}"
-        return "no rule has an edit that is sure to keep this program's meaning"
+        return (
+            "no rule has an edit that is sure to keep this program's meaning, so it has to be edited by hand"
+        )
 
     def _suggest(self, subject: Subject, faults: Sequence[Fault], repairs: Repairs) -> None:
         """Traces again with the library as the user's own code. Its files are edited only in the sandbox."""
@@ -214,5 +216,8 @@ def _has_proof(subject: Subject, repairs: Repairs) -> bool:
         )
         return False
     if count := sum(outcome.values.not_finite for outcome in outcomes):
-        repairs.notes.append(f"{name}: {count} reference gradients hold NaN or infinity.")
+        repairs.notes.append(
+            f"{name}: NaN or infinity is in {count} of the reference's gradients."
+            " That is usual in the first steps under a GradScaler."
+        )
     return True

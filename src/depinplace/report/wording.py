@@ -15,11 +15,11 @@ SUSPECT = (
 _MOST_LISTED = 10
 _LEFT_OPEN = {
     "landlock": (
-        "Sandbox: landlock. This machine offers no overlay, so writes from native code and shell commands were "
+        "Sandbox: landlock. No overlay was available, so writes from native code and shell commands were "
         "refused. Their changes of modes and dates were real."
     ),
     "python": (
-        "Sandbox: python. This machine offers no better one, so only Python's file calls were contained. "
+        "Sandbox: python. No better one was available, so only Python's file calls were contained. "
         "Native code (h5py, OpenCV, LMDB) and shell commands reached the real files."
     ),
     "none": "Sandbox: none. The program ran on the real files.",
@@ -80,7 +80,7 @@ def about_target(target: TargetResult) -> str:
     if target.steps:
         ran += f" and {counted(target.steps, 'optimizer step')}"
     if target.stopped:
-        ran += ", then stopped it (--steps runs it further)"
+        ran += ", then stopped it (--steps says how far it runs)"
     if target.status == "clean":
         return f"{ran}: {_no_fault(target)}."
     return f"{ran}: faults found. {target.error}".rstrip()
@@ -105,8 +105,8 @@ def about_verification(found: Verification) -> str:
         "known-good": f"Compared with --reference ({found.device}): {result}",
         "compiled": "The repaired program also runs under torch.compile.",
         "unsafe": (
-            f"Unsafe repairs get a weaker check ({found.device}): their faults are gone, the first loss matches, "
-            "and no parameter loses its gradient."
+            f"Unsafe repairs get a weaker check ({found.device}): with them the faults are gone, the first loss "
+            "matches, and no parameter loses its gradient."
         ),
     }[found.check]
 

@@ -96,6 +96,7 @@ class Session(Participant):
             self.observer.fill_in()
 
     def _close(self) -> None:
+        self.outcome.process.raised = hasattr(sys, "last_value")
         if self.observer:
             self.observer.close()
 

@@ -20,23 +20,19 @@ from depinplace.sources.documents import display
 
 def keep_backups(folder: Path) -> list[str]:
     """Never replaces a file. Says what it has kept."""
-    notes = []
-    without_copy = []
-    for path, size in _lost(folder).items():
-        if copy := _restore_copy(folder, size):
-            notes.append(
-                f"{display(path)} changed during the run. What the program saved as {display(copy)} was kept."
-            )
-        else:
-            without_copy.append(display(path))
-    if without_copy and any(run_folder.shadowed(str(folder))):  # they may be in an archive
+    lost = _lost(folder)
+    sentences = []
+    copies = {size: _restore_copies(folder, size) for size in set(lost.values())}
+    if restored := sorted(display(path) for paths in copies.values() for path in paths):
+        sentences.append(f"What the program saved as {', '.join(restored)} was kept, as it may be a backup.")
+    if not all(copies.values()) and any(run_folder.shadowed(str(folder))):  # they may be in an archive
         kept = tempfile.mkdtemp(prefix="depinplace-kept-")
         shutil.move(folder / "files", kept)
-        notes.append(
-            f"{', '.join(without_copy)} changed during the run. What the run wrote was kept in {kept}."
-        )
+        sentences.append(f"What else the run wrote was kept in {kept}.")
     (folder / run_folder.ORIGINALS).unlink(missing_ok=True)
-    return notes
+    if not sentences:
+        return []
+    return [" ".join([f"{', '.join(map(display, lost))} changed during the run.", *sentences])]
 
 
 def _lost(folder: Path) -> dict[str, int]:
@@ -59,7 +55,7 @@ def _is_lost(path: str, size: int, modified: int | None) -> bool:
     return True
 
 
-def _restore_copy(folder: Path, size: int) -> str:
+def _restore_copies(folder: Path, size: int) -> list[str]:
     """Brings each file of that size to where the program put it. Any of them may be the backup."""
     restored = []
     for own, path in list(run_folder.shadowed(str(folder))):
@@ -71,4 +67,4 @@ def _restore_copy(folder: Path, size: int) -> str:
                 shutil.copy2(own, path)
                 restored.append(path)
                 os.unlink(own)
-    return next(iter(restored), "")
+    return restored

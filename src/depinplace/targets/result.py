@@ -81,6 +81,8 @@ class Run:
             return self._exit_status()
         if any(map(_died_in_training, self.outcomes)):
             return "One of the program's processes died."
+        if isinstance(self.plan.program, Command) and any(map(_script_raised, self.outcomes)):
+            return f"A script of the command failed, although the command's exit status is 0. {self.last_error}".strip()
         return ""
 
     def _interruption(self) -> str:
@@ -111,6 +113,13 @@ class Run:
         if isinstance(program, Entry) and (flags := as_flags(program.init, program.inputs)):
             return f"The model failed with {flags}. If these do not suit it, change --init or --input."
         return f"The program failed by itself, with exit status {self.status}."
+
+
+def _script_raised(outcome: Outcome) -> bool:
+    """In `python train.py | tee log`, the shell gives the status of `tee`. pytest keeps a test's exception too."""
+    process, extent = outcome.process, outcome.extent
+    is_script = bool(process.files) and not process.is_child and not process.ran_tests
+    return process.raised and is_script and not extent.was_stopped
 
 
 def _died_in_training(outcome: Outcome) -> bool:

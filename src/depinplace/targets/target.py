@@ -119,6 +119,8 @@ def _check_options(request: Request) -> None:
     for limit in (request.steps, request.timeout):
         if isinstance(limit, int | float) and not limit > 0:
             raise CannotCheck("--steps and --timeout must be positive.")
+    if abs(request.seed or 0) >= 2**63:
+        raise CannotCheck("--seed has to fit in 64 bits.")
 
 
 def parse_steps(text: str) -> int | str:

@@ -24,7 +24,6 @@ from depinplace_codemods.analysis.training.holdings import (
     UNKNOWN,
     Holding,
     Variables,
-    constant_key,
     joined,
 )
 from depinplace_codemods.analysis.training.steps import may_be_wrapper, stepped_by
@@ -129,7 +128,7 @@ class _Reader:
             case cst.Attribute() if not syntax.viewed(node):
                 return f".{node.attr.value}"
             case cst.Subscript() if place := self._place(node.value):
-                return place + constant_key(node)
+                return place + syntax.constant_key(node)
             case cst.BaseExpression() if inner := syntax.viewed(node):
                 return self._place(inner)
         return ""
@@ -146,7 +145,7 @@ class _Reader:
             self._load_path(node.value)
         elif isinstance(node, cst.Subscript):
             self._visit_all(node.slice)
-            if not constant_key(node) or not isinstance(node.value, cst.Name | cst.Attribute):
+            if not syntax.constant_key(node) or not isinstance(node.value, cst.Name | cst.Attribute):
                 self._load_path(node.value)
         elif not isinstance(node, cst.Name):
             self.visit(node)

@@ -192,7 +192,7 @@ class Variables:
 
     def _item(self, item: cst.Subscript) -> Holding:
         container = self.holding_of(item.value)
-        key = constant_key(item)
+        key = syntax.constant_key(item)
         if key and container.path + key in self.names:
             return self._named(container.path + key)
         return replace(container.part(), role=self._role_of_items(container))
@@ -223,12 +223,3 @@ class Variables:
         """One of the project's functions, which hands on nothing that it was given or has found."""
         does = behaviour(self.project, call)
         return not (does.returns or does.returns_held or does.returns_container)
-
-
-def constant_key(item: cst.Subscript) -> str:
-    """`[0]` or `['actor']`, as the run spells it. Empty for any other index."""
-    index = item.slice[0].slice
-    if len(item.slice) != 1 or not isinstance(index, cst.Index):
-        return ""
-    key = index.value
-    return f"[{key.evaluated_value!r}]" if isinstance(key, cst.Integer | cst.SimpleString) else ""

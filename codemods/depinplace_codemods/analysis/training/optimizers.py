@@ -84,6 +84,10 @@ def _held_beside(project: Project, built: cst.Call) -> list[cst.Call]:
 def may_gain(project: Project, training: Training, names: Names, among: Parameters | None) -> Obstacle | None:
     """Where an option may give an optimizer a parameter that it lacked in the run. `among` narrows the question."""
     for optimizer in names.values():
+        if chosen := _chosen_at_run_time(project, optimizer):
+            return Obstacle(
+                "an option may choose other parameters for this optimizer", project.site_of(chosen)
+            )
         for mention in _optional_mentions(project, training, optimizer):
             meant = _parameters_meant(names, mention)
             gained = meant - optimizer.parameters - training.frozen
@@ -109,8 +113,37 @@ def _is_in_rival(project: Project, training: Training, optimizer: Named, mention
 
 
 def _lists_parameters(project: Project, node: cst.BaseExpression) -> bool:
-    method = project.parent(node)
-    return isinstance(method, cst.Attribute) and method.attr.value in ("parameters", "named_parameters")
+    parent = project.parent(node)
+    if isinstance(parent, cst.Element):  # a tensor that needed no gradient in the run
+        return isinstance(project.parent(parent), cst.List)
+    return isinstance(parent, cst.Attribute) and parent.attr.value in ("parameters", "named_parameters")
+
+
+def _chosen_at_run_time(project: Project, optimizer: Named) -> cst.BaseExpression | None:
+    """A network that a comprehension picks for an optimizer, as in `networks[key].parameters() for key in keys`."""
+    built = construction(project, optimizer)
+    if built is None or not built.args:
+        return None
+    source = project.source_of(built)
+    for part in (built.args[0], *_statements_building(source, built.args[0])):
+        for method in source.find(part, cst.Attribute):
+            loop = source.enclosing(method, (cst.BaseComp, cst.For))
+            is_one_of_many = loop is not None and loop not in source.ancestors(built)
+            if (
+                is_one_of_many
+                and _lists_parameters(project, method.value)
+                and not _has_fixed_name(method.value)
+            ):
+                return method.value
+    return None
+
+
+def _has_fixed_name(node: cst.BaseExpression) -> bool:
+    if isinstance(node, cst.Subscript):
+        return bool(syntax.constant_key(node)) and _has_fixed_name(node.value)
+    if isinstance(node, cst.Attribute):
+        return _has_fixed_name(node.value)
+    return isinstance(node, cst.Name)
 
 
 def may_share(project: Project, training: Training, names: Names) -> Obstacle | None:
@@ -147,8 +180,8 @@ def _other_lists(project: Project, training: Training, built: cst.Call) -> list[
     """What the rivals are given. `Adam(G.parameters())` in the place of `SGD(G.parameters())` changes nothing."""
     found: list[cst.Arg] = []
     for rival in rivals(project, training, built):
-        if not rival.args or not rival.args[0].value.deep_equals(built.args[0].value):
-            found += rival.args
+        if rival.args and not rival.args[0].value.deep_equals(built.args[0].value):
+            found.append(rival.args[0])
     return found
 
 

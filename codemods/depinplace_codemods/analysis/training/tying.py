@@ -5,6 +5,7 @@ from __future__ import annotations
 import libcst as cst
 
 from depinplace_codemods.analysis.names import definitions as defined
+from depinplace_codemods.analysis.names.values import values
 from depinplace_codemods.edits import Obstacle
 from depinplace_codemods.facts.training import Names, Parameters, Role
 from depinplace_codemods.source import syntax
@@ -19,10 +20,19 @@ def may_tie(project: Project, names: Names) -> Obstacle | None:
     for word in sorted(words):
         for source in project.loaded_with(word):
             for node in (*source.attributes(word), *source.occurrences(word)):
-                if _is_optional(project, node) and _replaces_another(project, names, node, word):
+                is_tied = _is_optional(project, node) and _replaces_another(project, names, node, word)
+                if is_tied or _is_given_or_built(project, node):
                     reason = f"an option may share `{source.code(node)}` between two networks"
                     return Obstacle(reason, source.site_of(node))
     return None
+
+
+def _is_given_or_built(project: Project, node: cst.BaseExpression) -> bool:
+    """`actor or Actor()`, where some caller gives one. It may give the same to several."""
+    choice = project.parent(node)
+    if not isinstance(choice, cst.BooleanOperation) or not isinstance(choice.right, cst.Call):
+        return False
+    return node is choice.left and any(isinstance(value, cst.Call) for value in values(project, node))
 
 
 def _is_optional(project: Project, node: cst.CSTNode) -> bool:

@@ -58,6 +58,13 @@ def set_values(tensor: torch.Tensor, values: torch.Tensor) -> None:
     _TENSOR_BASE.data.__set__(tensor, values)
 
 
+class _Grad(property):
+    """An older Dynamo looks at the descriptors of Tensor as it is imported, and expects these of each."""
+
+    __name__ = "grad"
+    __objclass__ = _TENSOR_BASE
+
+
 def on_gradient_read(note: Callable[[torch.Tensor], None]) -> AbstractContextManager[None]:
     """Tells each tensor whose `.grad` is read. The reader's frame is the second above `note`."""
     descriptor = _TENSOR_BASE.grad
@@ -66,7 +73,7 @@ def on_gradient_read(note: Callable[[torch.Tensor], None]) -> AbstractContextMan
         note(tensor)
         return descriptor.__get__(tensor)
 
-    return replaced(torch.Tensor, "grad", property(read, descriptor.__set__, descriptor.__delete__))
+    return replaced(torch.Tensor, "grad", _Grad(read, descriptor.__set__, descriptor.__delete__))
 
 
 @contextmanager

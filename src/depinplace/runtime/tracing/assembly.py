@@ -63,6 +63,7 @@ class Tracing:
             enter(CustomFunctions(tracer).installed())
             enter(torchscript.before_compiling(self._expect_torchscript))
             if plan.thorough:
+                self._passes.updates.limits_snapshots = False
                 refusals.views = ViewBridges(tracer, plan.bridge_expands)
                 enter(refusals.views.installed())
                 enter(kernels.for_reshaping())

@@ -48,9 +48,9 @@ class Passes:
     def __init__(self, tracer: Tracer, on_new: Callable[[], None], is_live: bool) -> None:
         self._tracer = tracer
         self._is_live = is_live
-        self._updates = Updates(tracer, on_new)
+        self.updates = Updates(tracer, on_new)
         self._gradient_errors = silent_error.GradientErrors()
-        self.faults = Faults(self._updates, self._gradient_errors, on_new)
+        self.faults = Faults(self.updates, self._gradient_errors, on_new)
         self.on_error: Callable[[str, CallPath], None] = lambda message, path: None
         self._keeps_graphs = False
         self._running: dict[int, _Running] = {}  # by thread
@@ -66,7 +66,7 @@ class Passes:
         stack = ExitStack()
         stack.enter_context(events.on_backward(self._backward))
         stack.enter_context(events.on_step(self._step))
-        stack.enter_context(self._updates.watching())
+        stack.enter_context(self.updates.watching())
         stack.enter_context(self._gradient_errors.watching())
         return stack
 
@@ -108,7 +108,7 @@ class Passes:
         running = _Running(this, tracer.current_path())
         freer = self._keep_graph_if_needed(running)
         self._running[threading.get_ident()] = running
-        self._updates.backward_started()
+        self.updates.backward_started()
         tracer.use = Use(freer, self._steps)
         try:
             with tracer.sites.continued_on_other_threads(this.frame, engine.current_node):
@@ -153,7 +153,7 @@ class Passes:
         if running.hits:
             describer = Describer(tracer.sites, this, running.path, self._stepped, self._first_new_node)
             self.faults.report_hits(running.hits, describer)
-        self._updates.backward_finished(running.path)
+        self.updates.backward_finished(running.path)
         self._first_new_node = graph.next_sequence_number()
         if freer and self._keeps_graphs and this.roots:
             tracer.writers.on_update(freer, this.roots[0])  # notes the names that hold a graph now

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
 
 import torch
 from torch import nn
@@ -26,13 +25,11 @@ from depinplace.runtime.inputs.guess.patience import Patience
 from depinplace.runtime.inputs.guess.polish import as_sequence, undone, with_distinct_sizes, without_flaws
 from depinplace.runtime.inputs.guess.survey import Survey, survey
 from depinplace.runtime.inputs.guess.trial import TrialResult, Trials
-from depinplace.runtime.inputs.guess.uniform_sizes import uniform_candidates
 from depinplace.runtime.inputs.recipe import Recipe
 from depinplace.runtime.inputs.signatures import signature_of
 from depinplace.runtime.inputs.specs import float_dtype
 from depinplace.runtime.inputs.stand_ins import MissingField
 
-_UNIFORM_SIZES_AT = (250, 1200)
 _READ_THE_FILE_AT = 30
 _MODELS_TO_DOCUMENT = 3
 _FAILURES_OF_AN_OFFER = 8
@@ -84,7 +81,6 @@ class ArgumentSearch:
         self._documented: list[Candidate] = []
         self._docs_to_read = _MODELS_TO_DOCUMENT
         self._may_read_file = True
-        self._uniform_sizes_at = list(_UNIFORM_SIZES_AT)
 
     def run(self, pause_after: float = math.inf, *, polish: bool = True) -> Attempt:
         """The attempt that got furthest. After a pause, the next call goes on from there."""
@@ -119,19 +115,15 @@ class ArgumentSearch:
         if self._first_built is None or not self._first_built.result.built:
             self._first_built = self._best
         self._frontier.add(failure.result, self._families(failure))
-        self._frontier.interject(self._fallbacks(self._best, self._first_built))
+        self._frontier.interject(self._fallbacks(self._first_built))
 
-    def _fallbacks(self, best: Attempt, first_built: Attempt) -> Iterator[Candidate]:
+    def _fallbacks(self, first_built: Attempt) -> Iterator[Candidate]:
         """The guesses that follow from no error and are due now."""
         yield from self._documented
         self._documented.clear()
         if self._may_read_file and self._attempts >= _READ_THE_FILE_AT:
             self._may_read_file = False
             yield from self._from_the_file(first_built.candidate)
-        if self._uniform_sizes_at and self._attempts >= self._uniform_sizes_at[0] and best.result.built:
-            del self._uniform_sizes_at[0]
-            for plain, origin in product((False, True), (best, first_built)):
-                yield from uniform_candidates(origin.candidate, plain=plain)
 
     def _changeable_names(self, attempt: Attempt) -> set[str]:
         names = set(signature_of(self._trials.entry))

@@ -13,6 +13,7 @@ from types import FrameType
 import torch
 from torch.optim import Optimizer
 
+from depinplace.protocol.tracing import MOST_SNAPSHOTS
 from depinplace.runtime.autograd import events, graph
 from depinplace.runtime.autograd.events import Pass
 from depinplace.runtime.autograd.tensors import is_tensor
@@ -24,8 +25,6 @@ from depinplace.runtime.tracing.tracer import Hit, Tracer
 from depinplace_codemods.facts.faults import Fault, Kind
 from depinplace_codemods.facts.places import Line, Site
 from depinplace_codemods.facts.training import CarriedTensor, Names, Parameters, Role, Training
-
-_MOST_SNAPSHOTS = 64
 
 
 class FaultyPass:
@@ -125,6 +124,7 @@ class Overwrite:
 class Updates:
     def __init__(self, tracer: Tracer, on_new: Callable[[], None]) -> None:
         self._tracer, self._on_new = tracer, on_new
+        self.limits_snapshots = True  # each walks through the user's variables
         self._awaiting_step: list[FaultyPass] = []
         self._passes = 0
         self._last_pass: dict[CallPath, int] = {}
@@ -190,7 +190,8 @@ class Updates:
 
     def _update(self, writer: Writer, leaf: torch.Tensor) -> None:
         writer.leaves.add(id(leaf))
-        if self._snapshot_at.get(writer) != self._passes and writer.snapshots < _MOST_SNAPSHOTS:
+        has_had_enough = self.limits_snapshots and writer.snapshots >= MOST_SNAPSHOTS
+        if self._snapshot_at.get(writer) != self._passes and not has_had_enough:
             self._snapshot_at[writer] = self._passes
             writer.snapshots += 1
             writer.snapshot = carriers.take_snapshot(self._tracer.sites.frames())
