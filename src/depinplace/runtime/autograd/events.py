@@ -106,5 +106,11 @@ def on_new_parameters(note: Callable[[list[torch.Tensor]], None]) -> AbstractCon
     return wrapped(Optimizer, "add_param_group", add_param_group)
 
 
+def identity_of(optimizer: Optimizer) -> int:
+    """An optimizer that has been freed may leave its id to a new one, for other parameters."""
+    first = next(iter(parameters_of(optimizer)), None)
+    return hash((id(optimizer), id(first)))
+
+
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -72,7 +72,7 @@ class Passes:
 
     def _step(self, optimizer: Optimizer) -> None:
         self._steps += 1
-        self._stepped[id(optimizer)] = frozenset(map(id, events.parameters_of(optimizer)))
+        self._stepped[events.identity_of(optimizer)] = frozenset(map(id, events.parameters_of(optimizer)))
 
     def _current(self) -> _Running | None:
         """A GPU runs backward on a thread of its own."""

@@ -112,10 +112,10 @@ class Shortcuts:
 
     def _is_writable(self, optimizer: Optimizer) -> bool:
         """A write that PyTorch refuses has to pass a kernel, to be reported."""
-        if id(optimizer) not in self._writable:
+        if events.identity_of(optimizer) not in self._writable:
             parameters = events.parameters_of(optimizer)
-            self._writable[id(optimizer)] = not any(map(_is_refused, parameters))
-        return self._writable[id(optimizer)]
+            self._writable[events.identity_of(optimizer)] = not any(map(_is_refused, parameters))
+        return self._writable[events.identity_of(optimizer)]
 
 
 def _is_plain(optimizer: Optimizer) -> bool:

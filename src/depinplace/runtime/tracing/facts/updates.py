@@ -47,7 +47,7 @@ class FaultyPass:
         self.precedes_step = True
         stepped = {id(parameter) for parameter in events.parameters_of(optimizer) if parameter.requires_grad}
         if not stepped.isdisjoint(map(id, self._leaves)):
-            self.optimizers.add(_identity(optimizer))
+            self.optimizers.add(events.identity_of(optimizer))
             self.stepped |= stepped
 
     def _current_checksums(self) -> list[torch.Tensor]:
@@ -205,19 +205,13 @@ class Updates:
     def _before_step(self, optimizer: Optimizer) -> None:
         for faulty_pass in self._awaiting_step:
             faulty_pass.note_step(optimizer)
-        self._tracer.writers.optimizer = _identity(optimizer)
+        self._tracer.writers.optimizer = events.identity_of(optimizer)
         self._step_paths.add(self._tracer.current_path())
 
     def _after_step(self, optimizer: Optimizer) -> None:
         self._tracer.writers.optimizer = None
         if self._awaiting_step:
             self._on_new()
-
-
-def _identity(optimizer: Optimizer) -> int:
-    """An optimizer that has been freed may leave its id to a new one, for other parameters."""
-    first = next(iter(events.parameters_of(optimizer)), None)
-    return hash((id(optimizer), id(first)))
 
 
 def _precedes_any_update(faulty_pass: FaultyPass, writer: Writer) -> bool:
