@@ -42,6 +42,7 @@ def gradients_first(fault: Fault, project: Project) -> Iterator[Edit]:
         naming = [f"{listed} = {limit.listed}"]
     arguments = f"{source.code(loss)}, {listed}, retain_graph=True, allow_unused=True"
     taking = f"{gradients} = torch.autograd.grad({arguments})"
+    iterable = limit.iterable if not naming else listed
     indent = source.module.default_indent
     body = [f"{indent}{parameter}.grad = {gradient}"]
     if not _is_cleared(block, limit):
@@ -50,7 +51,7 @@ def gradients_first(fault: Fault, project: Project) -> Iterator[Edit]:
     changes: tuple[Change, ...] = (
         *source.import_torch(),
         source.lines_before(block.statements[start], *naming, taking, origin=source.start(call)[0]),
-        source.replace(call, f"for {parameter}, {gradient} in zip({listed}, {gradients}):"),
+        source.replace(call, f"for {parameter}, {gradient} in zip({iterable}, {gradients}):"),
         source.lines_after(line, *body),
     )
     description = f"take the gradients of `{source.brief(loss)}` before the update"
@@ -71,9 +72,10 @@ def _earliest_place(block: Block, fault: Fault, loss: cst.BaseExpression) -> int
 
 def _may_freeze(block: Block, start: int, limit: Limit) -> Obstacle | None:
     """A backward pass leaves out what is frozen when it runs, and the gradients are now taken before that."""
-    own_branches = block.source.branches_around(block.statements[block.backward])
+    line = block.statements[block.backward]
     for event in total(block.effects[start : block.backward]).does(Action.EXPOSE):
-        if not event.branches <= own_branches and overlap(event.target.at_most, limit.parameters):
+        has_run = cutting.always_accompanies(block.project, event, line, block.source.branches_around(line))
+        if not has_run and overlap(event.target.at_most, limit.parameters):
             return Obstacle(
                 "this may freeze a parameter before the backward pass", block.project.site_of(event.node)
             )

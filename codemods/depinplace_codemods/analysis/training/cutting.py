@@ -87,15 +87,15 @@ def uses_of_leftovers(
     project: Project, backward: Backward, names: Names, node: cst.CSTNode
 ) -> Iterator[Event]:
     """The uses that may find the gradients as `node` leaves them: later in its function, or in any caller."""
-    yield from _uses_after(project, names, node)
+    yield from _uses_after(project, names, node, has_run=True)
     names_at: dict[cst.CSTNode | None, Names] = {}
     for frame, own_names in zip(backward.stack, backward.training.names, strict=False):
         names_at[project[frame.site.unit].node_at(frame.site, cst.Call)] = own_names
     for call in _calls_leading_to(project, project.source_of(node).scope(node)):
-        yield from _uses_after(project, names_at.get(call, {}), call)
+        yield from _uses_after(project, names_at.get(call, {}), call, has_run=call in names_at)
 
 
-def _uses_after(project: Project, names: Names, node: cst.CSTNode) -> Iterator[Event]:
+def _uses_after(project: Project, names: Names, node: cst.CSTNode, has_run: bool) -> Iterator[Event]:
     """Follows the code outward from a node: to the end of each block, and round each loop on the way."""
     source = project.source_of(node)
     around = source.statements_around(node)
@@ -116,9 +116,20 @@ def _uses_after(project: Project, names: Names, node: cst.CSTNode) -> Iterator[E
     for path in (*paths, following):
         for use in _uncleared(path):
             # The run has checked what follows on every path.
-            is_checked = use.branches <= own[-1].branches
+            is_checked = has_run and always_accompanies(project, use, node, own[-1].branches)
             if not is_checked or (use.target.is_known and use.action is Action.USE):
                 yield use
+
+
+def always_accompanies(
+    project: Project, event: Event, node: cst.CSTNode, branches: frozenset[cst.CSTNode]
+) -> bool:
+    """Whether an event is sure to have happened in a run of the node. A list of callbacks may have been empty."""
+    own_loops = set(project.source_of(node).loops_around(node))
+    for call in event.calls:
+        if not own_loops.issuperset(project.source_of(call).loops_around(call)):
+            return False
+    return event.branches <= branches
 
 
 def _events_in(project: Project, names: Names, statements: Sequence[cst.CSTNode]) -> list[Event]:

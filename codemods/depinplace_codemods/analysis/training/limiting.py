@@ -37,6 +37,7 @@ class _Part(NamedTuple):
 
 class Limit(NamedTuple):
     listed: str  # an expression for the list of parameters
+    iterable: str  # the same for a loop, which needs no list
     parameters: Parameters
     obstacle: Obstacle | None
 
@@ -76,9 +77,9 @@ def limit(
             parts += extra
             parameters = parameters.union(*(names[part.path].parameters for part in extra))
     may_be_frozen = has_unbuilt or bool(parameters & training.frozen) or _may_freeze(project)
-    listed = _listed(list(dict.fromkeys(parts)), may_be_frozen)
+    listed, iterable = _listed(list(dict.fromkeys(parts)), may_be_frozen)
     obstacle = cutting.obstacle(project, backward, names, call, parameters, served)
-    return Limit(listed, parameters, obstacle or _reentrant_checkpoint(project))
+    return Limit(listed, iterable, parameters, obstacle or _reentrant_checkpoint(project))
 
 
 def _reentrant_checkpoint(project: Project) -> Obstacle | None:
@@ -124,17 +125,21 @@ def _is_local_step(project: Project, event: Event, call: cst.Call) -> bool:
     return same_loops and is_there and not source.find(event.optimizer, cst.Call)
 
 
-def _listed(parts: Sequence[_Part], may_be_frozen: bool) -> str:
+def _listed(parts: Sequence[_Part], may_be_frozen: bool) -> tuple[str, str]:
+    """As a list, and as anything that a loop can run over."""
     condition = " if p.requires_grad" if may_be_frozen else ""
     if all(part.role is Role.OPTIMIZER for part in parts):
         groups = " + ".join(f"{part.path}.param_groups" for part in parts)
-        return f'[p for group in {groups} for p in group["params"]{condition}]'
+        comprehension = f'[p for group in {groups} for p in group["params"]{condition}]'
+        return comprehension, comprehension
     if len(parts) == 1 and parts[0].role is not Role.PARAMETER:
         iterable = _items(parts[0]).removeprefix("*")
         as_list = iterable if parts[0].role is Role.PARAMETER_LIST else f"list({iterable})"
     else:
         iterable = as_list = f"[{', '.join(map(_items, parts))}]"
-    return f"[p for p in {iterable}{condition}]" if may_be_frozen else as_list
+    if may_be_frozen:
+        iterable = as_list = f"[p for p in {iterable}{condition}]"
+    return as_list, iterable
 
 
 def _items(part: _Part) -> str:

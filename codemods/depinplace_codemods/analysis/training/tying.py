@@ -24,7 +24,26 @@ def may_tie(project: Project, names: Names) -> Obstacle | None:
                 if is_tied or _is_given_or_built(project, node):
                     reason = f"an option may share `{source.code(node)}` between two networks"
                     return Obstacle(reason, source.site_of(node))
+    return _repeated_item(project, names)
+
+
+def _repeated_item(project: Project, names: Names) -> Obstacle | None:
+    """`actors = [actors[0]] * agents`, which holds one network several times."""
+    for source in project.loaded_with("torch", r"\]\s*\*"):
+        for product in source.find(source.module, cst.BinaryOperation):
+            is_repetition = isinstance(product.operator, cst.Multiply) and isinstance(product.left, cst.List)
+            if not is_repetition or not _is_optional(project, product):
+                continue
+            for target, _ in syntax.bindings(source.enclosing(product, cst.Assign) or product):
+                if _holds_parameters(names, syntax.last_name(syntax.dotted(target) or "")):
+                    return Obstacle(
+                        "an option may put one network in the place of several", source.site_of(product)
+                    )
     return None
+
+
+def _holds_parameters(names: Names, word: str) -> bool:
+    return any(named.parameters and syntax.last_name(path) == word for path, named in names.items())
 
 
 def _is_given_or_built(project: Project, node: cst.BaseExpression) -> bool:
