@@ -55,7 +55,8 @@ def gradients_first(fault: Fault, project: Project) -> Iterator[Edit]:
         source.lines_after(line, *body),
     )
     description = f"take the gradients of `{source.brief(loss)}` before the update"
-    obstacle = limit.obstacle or cutting.gradient_hook(project) or _may_freeze(block, start, limit)
+    obstacle = limit.obstacle or cutting.gradient_hook(project)
+    obstacle = obstacle or _may_freeze(block, start, limit) or limit.may_be_empty
     yield Edit(changes, description, Rank.GRADIENTS_FIRST, _HOLDS, obstacle, limits_backward=True)
 
 

@@ -49,7 +49,7 @@ def gradients_per_term(fault: Fault, project: Project) -> Iterator[Edit]:
         f"take the gradients of each term of `{source.brief(loss)}` before the weights change",
         Rank.GRADIENTS_PER_TERM,
         _HOLDS,
-        limit.obstacle or cutting.gradient_hook(project),
+        limit.obstacle or limit.may_be_empty or cutting.gradient_hook(project),
         limits_backward=True,
         split_roots=((source.unit, source.start(call)[0]), (source.unit, 0)),
     )

@@ -179,15 +179,10 @@ def open_steps(
                 yield step, optimizer
 
 
-def has_run(project: Project, training: Training, step: cst.Call) -> bool:
-    source = project.source_of(step)
-    return (source.unit, source.end(step)[0]) in training.lines_stepped
-
-
 def _unseen(
     project: Project, training: Training, step: cst.Call, optimizer: cst.BaseExpression
 ) -> Obstacle | None:
-    if not has_run(project, training, step):
+    if not optimizers.has_run(project, training.lines_stepped, step):
         reason = "this step did not run, and may want a gradient that would be cut"
         return Obstacle(reason, project.site_of(step))
     if _is_one_of_several(project, optimizer) and (unbuilt := optimizers.unbuilt(project, training)):

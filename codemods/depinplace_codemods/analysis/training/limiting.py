@@ -15,7 +15,7 @@ from depinplace_codemods.analysis import flow
 from depinplace_codemods.analysis.names import definitions as defined
 from depinplace_codemods.analysis.names import mentions
 from depinplace_codemods.analysis.names.values import values
-from depinplace_codemods.analysis.training import cutting, optimizers
+from depinplace_codemods.analysis.training import cutting, freezing, optimizers
 from depinplace_codemods.analysis.training.effect_reader import effects_of
 from depinplace_codemods.analysis.training.effects import Action, Event
 from depinplace_codemods.edits import Obstacle, Splice
@@ -25,8 +25,6 @@ from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
 
 _MOST_PARTS = 4
-# Any value but True: in `requires_grad_(...)`, in `.requires_grad = ...`, or as a keyword of `Parameter(...)`.
-_FREEZES = r"requires_grad_\((?!True\)|\))|(\.|Parameter\((?s:.){0,300}?)requires_grad\s*=(?!=|\s*True\b)"
 _CHANGES_GROUPS = r"""param_groups\s*(\.|\+?=(?!=))|(?<!\bin group)\[['"]params['"]\]"""
 
 
@@ -40,9 +38,13 @@ class Limit(NamedTuple):
     iterable: str  # the same for a loop, which needs no list
     parameters: Parameters
     obstacle: Obstacle | None
+    may_be_empty: Obstacle | None
 
     def added_to(self, project: Project, call: cst.Call) -> Splice:
-        return project.source_of(call).add_argument(call, f"inputs={self.listed}")
+        # An empty list raises, and None means every parameter. A pass that ends at the loss reaches none.
+        loss = _loss_variable(call) if self.may_be_empty else None
+        listed = f"{self.listed} or [{loss}]" if loss else self.listed
+        return project.source_of(call).add_argument(call, f"inputs={listed}")
 
 
 def limit(
@@ -69,17 +71,22 @@ def limit(
     served = [step.node for step in steps if isinstance(step.node, cst.Call)]
     has_unbuilt = False
     for skipped, optimizer in cutting.open_steps(project, names, call):
-        if skipped in served or cutting.has_run(project, training, skipped):
+        if skipped in served or optimizers.has_run(project, training.lines_stepped, skipped):
             continue
         if extra := speller.of_unbuilt(optimizer):
             has_unbuilt = True
             served.append(skipped)
             parts += extra
             parameters = parameters.union(*(names[part.path].parameters for part in extra))
-    may_be_frozen = has_unbuilt or bool(parameters & training.frozen) or _may_freeze(project)
+    may_be_frozen = has_unbuilt or bool(parameters & training.frozen) or freezing.may_freeze(project)
     listed, iterable = _listed(list(dict.fromkeys(parts)), may_be_frozen)
     obstacle = cutting.obstacle(project, backward, names, call, parameters, served)
-    return Limit(listed, iterable, parameters, obstacle or _reentrant_checkpoint(project))
+    may_be_empty = None
+    if frozen := freezing.may_freeze_all(project, names, parameters - training.frozen):
+        may_be_empty = Obstacle("this may freeze all that the backward pass is for", project.site_of(frozen))
+        if _loss_variable(call) is None:
+            obstacle = obstacle or may_be_empty
+    return Limit(listed, iterable, parameters, obstacle or _reentrant_checkpoint(project), may_be_empty)
 
 
 def _reentrant_checkpoint(project: Project) -> Obstacle | None:
@@ -97,9 +104,13 @@ def _reentrant_checkpoint(project: Project) -> Obstacle | None:
     return None
 
 
-def _may_freeze(project: Project) -> bool:
-    """`inputs=` raises on a frozen parameter."""
-    return project.has_text("requires_grad", _FREEZES) or project.has_text("requires_grad_", _FREEZES)
+def _loss_variable(call: cst.Call) -> str | None:
+    """`loss` in `loss.backward()`, `scaler.scale(loss).backward()` and `self.manual_backward(loss)`."""
+    has_loss_first = bool(call.args) and not call.args[0].keyword
+    loss = call.args[0].value if has_loss_first else syntax.receiver(call)
+    if isinstance(loss, cst.Call) and syntax.callee(loss) == "scale" and loss.args:
+        loss = loss.args[0].value
+    return syntax.dotted(loss)
 
 
 def _next_uses(project: Project, names: Names, call: cst.Call) -> Iterator[Event]:

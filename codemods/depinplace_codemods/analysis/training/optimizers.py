@@ -16,6 +16,7 @@ from depinplace_codemods.analysis.names.values import values
 from depinplace_codemods.analysis.training.steps import stepped_by
 from depinplace_codemods.analysis.training.tying import HOLDING, may_tie, parameters_under
 from depinplace_codemods.edits import Obstacle
+from depinplace_codemods.facts.places import Line
 from depinplace_codemods.facts.training import Named, Names, Parameters, Role, Training
 from depinplace_codemods.source import syntax
 from depinplace_codemods.source.project import Project
@@ -33,9 +34,18 @@ def unbuilt(project: Project, training: Training) -> list[cst.Call]:
     found = []
     for source in project.loaded_with("optim"):
         for call in _constructions(project, source):
-            if (source.unit, source.end(call)[0]) not in training.lines_built:
+            if not has_run(project, training.lines_built, call):
                 found.append(call)
     return found
+
+
+def has_run(project: Project, lines: frozenset[Line], call: cst.Call) -> bool:
+    """The run knows lines. Of `f() if option else g()` it cannot tell which call was made."""
+    source = project.source_of(call)
+    line = source.end(call)[0]
+    choice = source.enclosing(call, (cst.IfExp, cst.BooleanOperation))
+    shares_line = choice is not None and len(source.line_range(choice)) == 1
+    return (source.unit, line) in lines and not shares_line
 
 
 @remembered
@@ -55,13 +65,12 @@ def rivals(project: Project, training: Training, built: cst.Call) -> list[cst.Ca
     """The calls that did not run, and whose result another configuration may step in the place of this one."""
     found: dict[cst.Call, None] = {}
     for held in _held_beside(project, built):
-        source = project.source_of(held)
-        if held is not built and (source.unit, source.end(held)[0]) not in training.lines_built:
+        if held is not built and not has_run(project, training.lines_built, held):
             found[held] = None
     source = project.source_of(built)
     if source.branches_around(built) and not isinstance(source.parent(built), cst.Assign):
         for other in unbuilt(project, training):
-            if project.source_of(other).scope(other) is source.scope(built):
+            if other is not built and project.source_of(other).scope(other) is source.scope(built):
                 found[other] = None
     return list(found)
 
@@ -164,8 +173,7 @@ def _optional_mentions(
     alternatives = _other_lists(project, training, built)
     parts: list[cst.CSTNode] = [built.args[0], *alternatives]
     parts += _statements_building(source, built.args[0])
-    for other in project.mentioning("add_param_group"):
-        parts += [argument for call in other.method_calls("add_param_group") for argument in call.args]
+    parts += _reaching_groups(project)
     for part in parts:
         home = project.source_of(part)
         for node in home.find(part, cst.BaseExpression):
@@ -174,6 +182,18 @@ def _optional_mentions(
             if is_optional and _is_whole_path(home, node):
                 yield node
     yield from _given_to_factory(project, training, built)
+
+
+def _reaching_groups(project: Project) -> Iterator[cst.CSTNode]:
+    """What may be put into an optimizer after it is built: by `add_param_group`, or through `param_groups`."""
+    for source in project.mentioning("add_param_group"):
+        for call in source.method_calls("add_param_group"):
+            yield from call.args
+    for source in project.mentioning("param_groups"):
+        items = source.find(source.module, cst.Subscript)
+        lists = [item for item in items if syntax.constant_key(item) == "['params']"]
+        for node in (*source.attributes("param_groups"), *lists):
+            yield from filter(None, [source.enclosing(node, cst.BaseSmallStatement)])
 
 
 def _other_lists(project: Project, training: Training, built: cst.Call) -> list[cst.Arg]:
@@ -196,10 +216,10 @@ def _given_to_factory(project: Project, training: Training, built: cst.Call) -> 
         return
     for use in uses.callers(project, factory).calls:
         home = project.source_of(use.call)
-        has_run = (home.unit, home.end(use.call)[0]) in training.lines_built
+        was_made = has_run(project, training.lines_built, use.call)
         for argument in use.arguments:
             for node in home.find(argument, cst.BaseExpression):
-                is_optional = not has_run or home.branches_around(node) - home.branches_around(use.call)
+                is_optional = not was_made or home.branches_around(node) - home.branches_around(use.call)
                 if is_optional and _is_whole_path(home, node):
                     yield node
 

@@ -8,10 +8,11 @@ from depinplace_codemods.analysis.names import definitions as defined
 from depinplace_codemods.analysis.names.values import values
 from depinplace_codemods.edits import Obstacle
 from depinplace_codemods.facts.training import Names, Parameters, Role
-from depinplace_codemods.source import syntax
+from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
 
 HOLDING = (Role.NETWORK, Role.PARAMETER, Role.PARAMETER_LIST)
+_PLACING = operations.ADD_ONE | operations.ADD_MANY | {"add_module", "register_module", "register_parameter"}
 
 
 def may_tie(project: Project, names: Names) -> Obstacle | None:
@@ -24,7 +25,7 @@ def may_tie(project: Project, names: Names) -> Obstacle | None:
                 if is_tied or _is_given_or_built(project, node):
                     reason = f"an option may share `{source.code(node)}` between two networks"
                     return Obstacle(reason, source.site_of(node))
-    return _repeated_item(project, names)
+    return _repeated_item(project, names) or _borrowed_item(project, names)
 
 
 def _repeated_item(project: Project, names: Names) -> Obstacle | None:
@@ -40,6 +41,50 @@ def _repeated_item(project: Project, names: Names) -> Obstacle | None:
                         "an option may put one network in the place of several", source.site_of(product)
                     )
     return None
+
+
+def _borrowed_item(project: Project, names: Names) -> Obstacle | None:
+    """`critic[0] = actor[0]` or `critic.append(actor[0])`: a layer without a name goes into another network."""
+    words = {syntax.last_name(path) for path, named in names.items() if named.parameters}
+    for word in sorted(word for word in words if word.isidentifier()):
+        for source in project.loaded_with(word):
+            for name in source.occurrences(word):
+                statement = source.enclosing(name, cst.BaseSmallStatement)
+                if statement is None or not _is_optional(project, statement):
+                    continue
+                for place, part in _placements(statement):
+                    if _lies_in_network(names, place) and _lies_in_network(names, part):
+                        reason = f"an option may share `{source.code(part)}` between two networks"
+                        return Obstacle(reason, source.site_of(part))
+    return None
+
+
+def _placements(statement: cst.BaseSmallStatement) -> list[tuple[cst.BaseExpression, cst.BaseExpression]]:
+    """Each container or attribute that the statement fills, with what it puts there."""
+    if isinstance(statement, cst.Expr) and isinstance(statement.value, cst.Call):
+        call = statement.value
+        owner = syntax.receiver(call)
+        if owner is not None and call.args and syntax.callee(call) in _PLACING:
+            return [(owner, call.args[-1].value)]
+        if syntax.dotted(call.func) == "setattr" and call.args:
+            return [(call.args[0].value, call.args[-1].value)]
+    placed: list[tuple[cst.BaseExpression, cst.BaseExpression]] = []
+    for target, value in syntax.bindings(statement):
+        has_index = syntax.dotted(target) is None or syntax.dotted(value) is None
+        if has_index and isinstance(target, cst.Attribute | cst.Subscript):
+            placed.append((target, value))
+    return placed
+
+
+def _lies_in_network(names: Names, node: cst.BaseExpression) -> bool:
+    """`actors[0].body`, if the run found parameters under one of these names. `.data` and `.grad` are values."""
+    while isinstance(node, cst.Attribute | cst.Subscript):
+        if isinstance(node, cst.Attribute) and node.attr.value in ("data", "grad"):
+            return False
+        if isinstance(node, cst.Attribute) and _holds_parameters(names, node.attr.value):
+            return True
+        node = node.value
+    return isinstance(node, cst.Name) and node.value != "self" and _holds_parameters(names, node.value)
 
 
 def _holds_parameters(names: Names, word: str) -> bool:
