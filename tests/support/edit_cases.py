@@ -141,7 +141,7 @@ class Case:
     def _construction_of(self, name):
         for node in ast.walk(ast.parse(self.before)):
             if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == name:
-                return _site(node.value)
+                return _site(node.value.body if isinstance(node.value, ast.IfExp) else node.value)
         return None
 
 
