@@ -30,15 +30,15 @@ def keeps_dtype(project: Project, target: cst.BaseExpression, operands: Iterable
     source = project.source_of(target)
     # A model may be cast from outside the project. The code of a script has the precisions that the project names.
     in_script = source.enclosing(target, cst.ClassDef) is None and _is_script(project, target)
-    names_precision = any(project.has_text(word, rf"\.{word}\b") for word in _OTHER_PRECISIONS)
-    names_precision |= bool(project.units_with("numpy"))  # whose arrays are float64
+    casts = any(project.has_text(word, rf"\.{word}\b") for word in _OTHER_PRECISIONS)
+    names_precision = casts or bool(project.units_with("numpy"))  # whose arrays are float64
     casts_a_part = any(project.has_text(word, _CASTS_A_PART) for word in _OTHER_PRECISIONS)
     mixes_precisions = casts_a_part or bool(project.units_with("autocast"))
     if in_script and not names_precision and not mixes_precisions:
         return True
     if starts_as_number(project, target):
         return True
-    check = _Check(project, syntax.base_name(target), mixes_precisions, names_precision)
+    check = _Check(project, syntax.base_name(target), mixes_precisions, names_precision, casts)
     return all(check.follows(operand) for operand in operands)
 
 
@@ -60,10 +60,11 @@ def starts_as_number(project: Project, target: cst.BaseExpression) -> bool:
 
 class _Check:
     def __init__(
-        self, project: Project, target: str | None, mixes_precisions: bool, names_precision: bool
+        self, project: Project, target: str | None, mixes_precisions: bool, names_precision: bool, casts: bool
     ) -> None:
         self._project, self._target = project, target
         self._mixes_precisions, self._names_precision = mixes_precisions, names_precision
+        self._casts = casts
         self._seen: set[Value] = set()
 
     def follows(self, value: Value) -> bool:
@@ -171,7 +172,9 @@ class _Check:
         )
 
     def _is_script_data(self, call: cst.Call) -> bool:
-        """Whoever casts a model casts its inputs too."""
+        """Whoever casts a model from outside casts its inputs too. The project's own casts may leave out a mask."""
+        if self._casts:
+            return False
         in_class = self._project.source_of(call).enclosing(call, cst.ClassDef)
         return in_class is None and _is_script(self._project, call) and not _takes_dtype_of_array(call)
 
@@ -183,11 +186,10 @@ class _Check:
             return parameter.default is not None and isinstance(parameter.default, cst.BaseNumber)
         for use in uses.callers(project, function).calls:
             if project.source_of(use.call).enclosing(use.call, cst.ClassDef) or self._names_precision:
-                given = uses.arguments_for(project, parameter, use)
-                if not all(
-                    self.follows(argument.value) or _is_input(project, argument.value) for argument in given
-                ):
-                    return False
+                for given in uses.arguments_for(project, parameter, use):
+                    is_cast_with_model = not self._casts and _is_input(project, given.value)
+                    if not is_cast_with_model and not self.follows(given.value):
+                        return False
         return True
 
 

@@ -8,7 +8,7 @@ import libcst as cst
 
 from depinplace_codemods.analysis import flow
 from depinplace_codemods.analysis.names import definitions as defined
-from depinplace_codemods.analysis.training import cutting, optimizers, recomputing, tying
+from depinplace_codemods.analysis.training import cutting, freezing, optimizers, recomputing, tying
 from depinplace_codemods.analysis.training.effects import Action
 from depinplace_codemods.edits import Edit, Obstacle
 from depinplace_codemods.facts.faults import Fault
@@ -37,6 +37,7 @@ def detach_foreign(fault: Fault, project: Project) -> Iterator[Edit]:
             cutting.obstacle(project, fault.backward, names, call, training.wanted | training.frozen)
             or optimizers.may_gain(project, training, names, among=None)
             or tying.may_tie(project, names)
+            or freezing.may_freeze_some(project, names, training.wanted)
             or _optional_query(project, entries[0], call)
         )
         yield Edit(

@@ -27,7 +27,7 @@ from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
 from depinplace_codemods.source.tree import LOOPS, Function, remembered
 
-HOLDS = "every other step that the project can take clears its gradients first"
+HOLDS = "no step that the project can take uses a gradient that is cut"
 _HOOKING = (
     *sorted(operations.GRADIENT_HOOKS),
     "DistributedDataParallel",

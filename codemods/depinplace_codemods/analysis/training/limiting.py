@@ -81,11 +81,9 @@ def limit(
     may_be_frozen = has_unbuilt or bool(parameters & training.frozen) or freezing.may_freeze(project)
     listed, iterable = _listed(list(dict.fromkeys(parts)), may_be_frozen)
     obstacle = cutting.obstacle(project, backward, names, call, parameters, served)
-    may_be_empty = None
-    if frozen := freezing.may_freeze_all(project, names, parameters - training.frozen):
-        may_be_empty = Obstacle("this may freeze all that the backward pass is for", project.site_of(frozen))
-        if _loss_variable(call) is None:
-            obstacle = obstacle or may_be_empty
+    may_be_empty = freezing.may_freeze_all(project, names, parameters - training.frozen)
+    if _loss_variable(call) is None:
+        obstacle = obstacle or may_be_empty
     return Limit(listed, iterable, parameters, obstacle or _reentrant_checkpoint(project), may_be_empty)
 
 

@@ -10,6 +10,7 @@ from depinplace_codemods.edits import Obstacle
 from depinplace_codemods.facts.training import Names, Parameters, Role
 from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
+from depinplace_codemods.source.spelling import Source
 
 HOLDING = (Role.NETWORK, Role.PARAMETER, Role.PARAMETER_LIST)
 _PLACING = operations.ADD_ONE | operations.ADD_MANY | {"add_module", "register_module", "register_parameter"}
@@ -30,10 +31,9 @@ def may_tie(project: Project, names: Names) -> Obstacle | None:
 
 def _repeated_item(project: Project, names: Names) -> Obstacle | None:
     """`actors = [actors[0]] * agents`, which holds one network several times."""
-    for source in project.loaded_with("torch", r"\]\s*\*"):
-        for product in source.find(source.module, cst.BinaryOperation):
-            is_repetition = isinstance(product.operator, cst.Multiply) and isinstance(product.left, cst.List)
-            if not is_repetition or not _is_optional(project, product):
+    for source in project.loaded_with("torch", r"\]\s*\*|\[[\w.\[\]]+ for "):
+        for product in source.find(source.module, cst.BaseExpression):
+            if not _is_repetition(source, product) or not _is_optional(project, product):
                 continue
             for target, _ in syntax.bindings(source.enclosing(product, cst.Assign) or product):
                 if _holds_parameters(names, syntax.last_name(syntax.dotted(target) or "")):
@@ -41,6 +41,16 @@ def _repeated_item(project: Project, names: Names) -> Obstacle | None:
                         "an option may put one network in the place of several", source.site_of(product)
                     )
     return None
+
+
+def _is_repetition(source: Source, node: cst.BaseExpression) -> bool:
+    """`[actor] * agents` or `[actor for _ in agents]`."""
+    if isinstance(node, cst.ListComp) and not source.find(node.elt, cst.Call):
+        varying = {name.value for name in source.find(node.for_in.target, cst.Name)}
+        return varying.isdisjoint(name.value for name in source.find(node.elt, cst.Name))
+    if not isinstance(node, cst.BinaryOperation):
+        return False
+    return isinstance(node.operator, cst.Multiply) and isinstance(node.left, cst.List)
 
 
 def _borrowed_item(project: Project, names: Names) -> Obstacle | None:
