@@ -9,7 +9,7 @@ The facts name code by its text, with `@2` for the second place that has this te
 
 - `write`, `saved`, `origin`, `backward`: a place, or a stack of them with the innermost first. `holders`: the names of
   the tensor there. `kind`, `saver` and `saved_result` are as in `Fault`.
-- `layer`: where the layer that wrote was built.
+- `layer`: where the layer that wrote was built. `is_contiguous` is as in `Write`.
 - `networks`, `optimizers`, `schedulers`: each name with letters that stand for its parameters. `wanted`,
   `updated`, `foreign`, `needs_saved` and `spans_iterations` are as in `Training`.
 - `carriers`: tables with the fields of `CarriedTensor`.
@@ -96,7 +96,13 @@ class Case:
         backward = Backward(self._stack("backward"), self._training()) if "backward" in facts else None
         return Fault(
             Kind(facts.get("kind", Kind.OVERWRITTEN)),
-            Write(self._stack("write"), "", is_update="updated" in facts, layer=layer),
+            Write(
+                self._stack("write"),
+                "",
+                is_update="updated" in facts,
+                layer=layer,
+                is_contiguous=facts.get("is_contiguous", True),
+            ),
             saved=self._stack("saved"),
             origin=self._stack("origin"),
             saver=facts.get("saver", ""),

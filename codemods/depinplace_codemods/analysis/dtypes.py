@@ -11,19 +11,22 @@ from collections.abc import Iterable
 
 import libcst as cst
 
+from depinplace_codemods.analysis import flow
 from depinplace_codemods.analysis.memory.behaviour import is_tensor_method
 from depinplace_codemods.analysis.names import definitions as defined
 from depinplace_codemods.analysis.names import uses
 from depinplace_codemods.analysis.names.definitions import Installed, Item, Value
-from depinplace_codemods.analysis.names.values import is_container, members
+from depinplace_codemods.analysis.names.values import is_container, members, values
 from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
+from depinplace_codemods.source.spelling import Source
 from depinplace_codemods.source.tree import Function
 
 _OTHER_PRECISIONS = ("bfloat16", "float16", "half", "float64", "double", "set_default_dtype")
 # `model.head.half()`, or a statement `layer.float()` that takes one layer back.
 _CASTS_A_PART = r"(?m)(?<!self)\.\w+\.(half|bfloat16|double)\(\)|^\s*[\w.]+\.float\(\)\s*$"
 _NOT_FLOATING = ("bool", "byte", "int", "long")
+_DEFAULT_DTYPES = {"torch.float", "torch.float32"}
 
 
 def keeps_dtype(project: Project, target: cst.BaseExpression, operands: Iterable[cst.BaseExpression]) -> bool:
@@ -82,7 +85,7 @@ class _Check:
             case cst.Attribute() if value.attr.value in operations.METADATA:
                 return True
             case cst.Attribute() if self._is_registered(value):
-                return not self._mixes_precisions
+                return not self._mixes_precisions and not _starts_in_own_dtype(project, value)
             case cst.BinaryOperation():
                 return self.follows(value.left) and self.follows(value.right)
             case cst.UnaryOperation():
@@ -144,8 +147,13 @@ class _Check:
 
     def _layer_follows(self, call: cst.Call) -> bool:
         project = self._project
-        for layer in defined.definitions(project, call.func):
-            for forward in defined.methods(project, defined.classes_of(project, layer), "forward"):
+        for layer in values(project, call.func):
+            # Its class may come from a table, as in `LAYERS[name](width)`.
+            makers = values(project, layer.func) if isinstance(layer, cst.Call) else ()
+            classes = [maker for maker in makers if isinstance(maker, cst.ClassDef)]
+            for forward in defined.methods(
+                project, [*classes, *defined.classes_of(project, layer)], "forward"
+            ):
                 if not all(map(self.follows, defined.results(project.source_of(forward), forward))):
                     return False
         return True
@@ -191,6 +199,46 @@ class _Check:
                     if not is_cast_with_model and not self.follows(given.value):
                         return False
         return True
+
+
+def _starts_in_own_dtype(project: Project, attribute: cst.Attribute) -> bool:
+    """Of a parameter or a buffer that is made from an array, or misses the `dtype=` which the layers beside it get."""
+    for value in defined.step(project, attribute) or ():
+        if not isinstance(value, cst.BaseExpression):
+            continue
+        source = project.source_of(value)
+        calls = _calls_behind(project, value)
+        names = {syntax.callee(call) for call in calls}
+        if "double" in names or ("float" not in names and any(map(_takes_dtype_of_array, calls))):
+            return True
+        layers = [
+            call
+            for call in source.find(source.scope(value), cst.Call)
+            if defined.installed_name(project, call.func).startswith("torch.nn.")
+        ]
+        if _dtypes_given(source, layers) != _dtypes_given(source, calls) - _DEFAULT_DTYPES:
+            return True
+    return False
+
+
+def _calls_behind(project: Project, value: cst.BaseExpression) -> list[cst.Call]:
+    """Those in an expression, and in the definitions of the local variables that it reads."""
+    source = project.source_of(value)
+    parts, calls = [value], []
+    for part in parts:
+        calls += source.find(part, cst.Call)
+        for name in source.find(part, cst.Name):
+            made = flow.definition(source, part, name.value)
+            if made and made[1] not in parts:
+                parts.append(made[1])
+    return calls
+
+
+def _dtypes_given(source: Source, calls: Iterable[cst.Call]) -> set[str]:
+    """As they are spelled. Those that are not floating promote nothing."""
+    given = filter(None, (syntax.keyword(call, "dtype") for call in calls))
+    spelled = {source.code(argument.value) for argument in given}
+    return {dtype for dtype in spelled if syntax.last_name(dtype).rstrip("0123456789") not in _NOT_FLOATING}
 
 
 def _is_input(project: Project, expression: cst.BaseExpression) -> bool:

@@ -92,6 +92,23 @@ def last_link(source: Source, call: cst.Call) -> cst.Call:
     return call
 
 
+def _layout_obstacle(fault: Fault, project: Project, call: cst.Call) -> Obstacle | None:
+    """A write keeps the strides, which `view` and dropout's mask depend on. `masked_fill` returns contiguous ones."""
+    source, twin = project.source_of(call), syntax.callee(call)[:-1]
+    if twin in operations.POINTWISE | operations.VIEWS:
+        return None
+    if project.units_with("channels_last"):
+        return Obstacle(f"`{twin}` may not keep the channels_last layout", source.site_of(call))
+    if fault.write and not fault.write.is_contiguous:
+        return Obstacle(f"`{twin}` may not keep the tensor's strides", source.site_of(call))
+    for statement in flow.earlier_statements(source, call):
+        for method in source.find(statement, cst.Attribute):
+            is_optional = bool(source.branches_around(method) - source.branches_around(call))
+            if is_optional and method.attr.value in operations.TRANSPOSES:
+                return Obstacle(f"`{twin}` may not keep the strides that this gives", source.site_of(method))
+    return None
+
+
 def without_underscore(fault: Fault, project: Project, call: cst.Call) -> Spelling | None:
     """None unless the call has a twin that is known to compute the same."""
     source = project.source_of(call)
@@ -99,10 +116,7 @@ def without_underscore(fault: Fault, project: Project, call: cst.Call) -> Spelli
     if twin not in operations.TWINS or target is None or not isinstance(call.func, cst.Attribute):
         return None
     renamed = source.replace(call.func.attr, twin)
-    obstacle = None
-    keeps_layout = twin in operations.POINTWISE | operations.VIEWS
-    if not keeps_layout and project.units_with("channels_last"):
-        obstacle = Obstacle(f"`{twin}` may not keep the channels_last layout", source.site_of(call))
+    obstacle = _layout_obstacle(fault, project, call)
     operands = [argument.value for argument in call.args if argument.value is not target]
     if twin in operations.COMPARISONS:
         cast_rank: Rank | None = Rank.OUT_OF_PLACE

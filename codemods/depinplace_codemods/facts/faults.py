@@ -67,6 +67,7 @@ class Write:
     is_update: bool = False  # of a parameter or a tensor stepped by hand, out of autograd's sight
     on_entry_input: bool = False
     layer: Layer | None = None
+    is_contiguous: bool = True
     library: Site | None = None  # the line of an installed package that wrote on the user's behalf
 
 

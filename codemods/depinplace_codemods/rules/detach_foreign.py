@@ -18,7 +18,7 @@ from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
 
 _WITHOUT_GRADIENT = operations.METADATA | {"detach", "data", "item"}
-_NOTE = "The gradient that went through {names} is dropped. No optimizer steps it, and nothing reads it."
+_NOTE = "The gradient that went through {names} is dropped. No step uses it, and nothing reads it."
 
 
 def detach_foreign(fault: Fault, project: Project) -> Iterator[Edit]:
@@ -38,6 +38,7 @@ def detach_foreign(fault: Fault, project: Project) -> Iterator[Edit]:
             or optimizers.may_gain(project, training, names, among=None)
             or tying.may_tie(project, names)
             or freezing.may_freeze_some(project, names, training.wanted)
+            or _optional_graph(project, call, foreign)
             or _optional_query(project, entries[0], call)
         )
         yield Edit(
@@ -63,6 +64,30 @@ def _optional_query(project: Project, entry: cst.BaseExpression, backward: cst.C
                 if not query.branches <= own_branches:
                     return Obstacle("this may need the graph that would be cut", project.site_of(query.node))
     return None
+
+
+def _optional_graph(project: Project, backward: cst.Call, foreign: frozenset[str]) -> Obstacle | None:
+    """Without the detached tensors, the loss needs a graph of its own in every configuration."""
+    source = project.source_of(backward)
+    for value in _loss_values(source, backward, foreign):
+        for method in source.find(value, cst.Attribute):
+            is_optional = bool(source.branches_around(method) - source.branches_around(backward))
+            if is_optional and method.attr.value in ("detach", "data"):
+                return Obstacle("this may leave the loss without a graph", source.site_of(method))
+    for word in ("enable_grad", "inference_mode", "no_grad", "set_grad_enabled"):
+        for other in project.loaded_with(word):
+            for name in other.occurrences(word):
+                block = other.enclosing(name, cst.With)
+                if _is_chosen(other, name) and (block is None or backward not in other.walk(block)):
+                    return Obstacle("this may leave the loss without a graph", other.site_of(name))
+    return None
+
+
+def _is_chosen(source: Source, mode: cst.Name) -> bool:
+    """`set_grad_enabled(flag)`, or `no_grad() if flag else nullcontext()`."""
+    call = source.enclosing(mode, cst.Call)
+    has_flag = call is not None and not all(syntax.is_constant(given.value) for given in call.args)
+    return has_flag or source.enclosing(mode, cst.IfExp) is not None
 
 
 def _other_loss(source: Source, entries: Sequence[cst.BaseExpression], is_own: bool) -> Obstacle | None:
@@ -109,6 +134,14 @@ def _serves_only(project: Project, entry: cst.BaseExpression, backward: cst.Call
 
 def _entries(source: Source, call: cst.Call, foreign: frozenset[str]) -> Iterator[cst.BaseExpression]:
     """Where the foreign tensors enter the statements that compute the loss."""
+    for value in _loss_values(source, call, foreign):
+        for node in source.find(value, cst.BaseExpression):
+            if syntax.dotted(node) in foreign and _passes_gradient(source, node):
+                yield node
+
+
+def _loss_values(source: Source, call: cst.Call, foreign: frozenset[str]) -> Iterator[cst.BaseExpression]:
+    """The right sides of the assignments that compute the loss, back to the foreign tensors."""
     needed = set(flow.reads(source, call))
     for statement in flow.earlier_statements(source, call):
         for assignment in reversed(source.find(statement, (cst.Assign, cst.AugAssign))):
@@ -120,9 +153,7 @@ def _entries(source: Source, call: cst.Call, foreign: frozenset[str]) -> Iterato
                 needed -= {syntax.dotted(target) for target, _ in pairs}
             for value in dict.fromkeys(made):
                 needed |= flow.reads(source, value)
-                for node in source.find(value, cst.BaseExpression):
-                    if syntax.dotted(node) in foreign and _passes_gradient(source, node):
-                        yield node
+                yield value
 
 
 def _passes_gradient(source: Source, node: cst.BaseExpression) -> bool:

@@ -75,6 +75,9 @@ TWINS = (NEW_TENSOR | VIEWS) - FACTORIES - _names("bernoulli detach")
 # Their results have the dtype of the tensor that they work on, whatever else they are given.
 NEVER_PROMOTE = _names("index_copy index_fill index_put masked_fill masked_scatter scatter scatter_add")
 
+# Views whose strides are in another order than those of their base.
+TRANSPOSES = _names("T mT moveaxis movedim permute swapaxes swapdims t transpose")
+
 # In-place methods with no twin above. Like the others, they keep none of their arguments.
 ONLY_IN_PLACE = _names("""
     cauchy_ constant_ copy_ exponential_ fill_ fill_diagonal_ kaiming_normal_ kaiming_uniform_ log_normal_ orthogonal_

@@ -16,6 +16,7 @@ from depinplace_codemods.analysis.memory import records
 from depinplace_codemods.analysis.memory.behaviour import aliases_in, is_tensor_method
 from depinplace_codemods.analysis.names import definitions as defined
 from depinplace_codemods.analysis.names import reflection, uses
+from depinplace_codemods.analysis.names.methods import implicit_calls, methods_named
 from depinplace_codemods.analysis.names.values import values
 from depinplace_codemods.analysis.training.effects import BACKWARDS, Action, Effects, Event
 from depinplace_codemods.analysis.training.holdings import (
@@ -139,6 +140,7 @@ class _Reader:
 
     def _load_path(self, node: cst.BaseExpression) -> None:
         self.effects.loads.update(filter(None, [self._place(node)]))
+        self._run_implicitly(node)
         if isinstance(node, cst.Attribute):
             if node.attr.value == "grad":
                 self._read_gradient(node, node.value)
@@ -149,6 +151,12 @@ class _Reader:
                 self._load_path(node.value)
         elif not isinstance(node, cst.Name):
             self.visit(node)
+
+    def _run_implicitly(self, node: cst.BaseExpression) -> None:
+        for function, instance in implicit_calls(self._project, node):
+            if function not in self._open:
+                bound = dict.fromkeys(syntax.parameters(function)[:1], self._variables.holding_of(instance))
+                self._read_body(function, bound)
 
     def _store_names(self, left: cst.CSTNode) -> None:
         self.effects.stores.update(filter(None, map(self._place, syntax.targets(left))))
@@ -175,6 +183,7 @@ class _Reader:
 
     def _set_attribute(self, target: cst.Attribute, value: cst.BaseExpression) -> None:
         self._load_path(target.value)
+        self._run_implicitly(target)
         name = target.attr.value
         if name == "grad":
             self._event(Action.CLEAR if syntax.dotted(value) == "None" else Action.USE, target, target.value)
@@ -273,7 +282,7 @@ class _Reader:
         functions = [value for value in found if isinstance(value, Function)]
         functions += uses.initialisers(self._project, call)
         if not functions and isinstance(call.func, cst.Attribute) and syntax.callee(call) not in BACKWARDS:
-            functions = _methods_named(self._project, syntax.callee(call))
+            functions = methods_named(self._project, syntax.callee(call))
             if syntax.callee(call) in ("step", "zero_grad") or not functions:
                 return False
         for function in functions:
@@ -298,12 +307,16 @@ class _Reader:
         # What the function does to an argument is done to the caller's variable.
         if _changes_an_argument(self._project, function):
             self.effects.stores.update(filter(None, (self._place(argument.value) for argument in call.args)))
-        self._variables = replace(outer, bound=bound)
         self._calls.append(call)
+        self._read_body(function, bound)
+        self._calls.pop()
+
+    def _read_body(self, function: Function, bound: dict[str, Holding]) -> None:
+        outer = self._variables
+        self._variables = replace(outer, bound=bound)
         self._open.append(function)
         self.visit(function.body)
         self._open.pop()
-        self._calls.pop()
         self._variables = outer
 
     def _other_call(self, call: cst.Call) -> None:
@@ -412,17 +425,6 @@ def _other_names(project: Project, target: cst.BaseExpression) -> set[str]:
     return {
         name for name, held in state.names.items() if name.isidentifier() and records.overlap(held, memories)
     }
-
-
-def _methods_named(project: Project, name: str) -> list[Function]:
-    """For an object of which the source does not tell the class."""
-    found: list[Function] = []
-    for source in project.mentioning(name, rf"def {name}\b"):
-        for occurrence in source.occurrences(name):
-            function = source.parent(occurrence)
-            if isinstance(function, cst.FunctionDef) and defined.is_method(project, function):
-                found.append(function)
-    return found
 
 
 def _is_callback(project: Project, call: cst.Call) -> bool:

@@ -82,6 +82,7 @@ class Writers:
             holders.append(names.holders(frame, key))
         return Write(
             stack=tuple(map(Frame, path.sites, holders)),
+            is_contiguous=target.layout is not torch.strided or target.is_contiguous(),
             operation=operation,
             on_entry_input=key in self.entry_inputs,
             layer=None if layer is None else self._layer(layer),
