@@ -192,6 +192,8 @@ class _Check:
         assert isinstance(function, Function)
         if self._mixes_precisions:
             return parameter.default is not None and isinstance(parameter.default, cst.BaseNumber)
+        if _meets_weights(project, parameter, function):
+            return True
         for use in uses.callers(project, function).calls:
             if project.source_of(use.call).enclosing(use.call, cst.ClassDef) or self._names_precision:
                 for given in uses.arguments_for(project, parameter, use):
@@ -199,6 +201,31 @@ class _Check:
                     if not is_cast_with_model and not self.follows(given.value):
                         return False
         return True
+
+
+def _meets_weights(project: Project, parameter: cst.Param, function: Function) -> bool:
+    """Whether an argument always goes, as it came, into a layer that refuses any dtype but its own."""
+    source = project.source_of(parameter)
+    for call in source.find(function, cst.Call):
+        if not call.args or source.branches_around(call):
+            continue
+        given = call.args[0].value
+        if syntax.dotted(given) == parameter.name.value and list(defined.step(project, given) or ()) == [
+            parameter
+        ]:
+            layers = defined.definitions(project, call.func)
+            if layers and all(_starts_with_weights(project, layer) for layer in layers):
+                return True
+    return False
+
+
+def _starts_with_weights(project: Project, layer: Value) -> bool:
+    if not isinstance(layer, cst.Call):
+        return False
+    name = defined.installed_name(project, layer.func)
+    if name == "torch.nn.Sequential" and layer.args:
+        return _starts_with_weights(project, layer.args[0].value)
+    return name.startswith(("torch.nn.Linear", "torch.nn.Conv"))
 
 
 def _starts_in_own_dtype(project: Project, attribute: cst.Attribute) -> bool:

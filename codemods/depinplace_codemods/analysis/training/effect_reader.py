@@ -149,6 +149,8 @@ class _Reader:
             self._visit_all(node.slice)
             if not syntax.constant_key(node) or not isinstance(node.value, cst.Name | cst.Attribute):
                 self._load_path(node.value)
+            else:
+                self._run_implicitly(node.value)
         elif not isinstance(node, cst.Name):
             self.visit(node)
 
