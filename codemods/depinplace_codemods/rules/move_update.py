@@ -19,8 +19,9 @@ from depinplace_codemods.analysis.training.limiting import Limit
 from depinplace_codemods.analysis.training.ordering import Block
 from depinplace_codemods.edits import Change, Edit, Insert, Obstacle
 from depinplace_codemods.facts.faults import Fault
-from depinplace_codemods.facts.training import Parameters
+from depinplace_codemods.facts.training import Parameters, Role
 from depinplace_codemods.ranks import Rank
+from depinplace_codemods.source import syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
 from depinplace_codemods.source.tree import Statement
@@ -112,6 +113,8 @@ class _BackwardFirst:
         if found is None:
             return None
         moved, carried = found
+        crossed = total(block.effects[block.write : max(self._passes)])
+        self._obstacle = self._obstacle or _optional_read(block, crossed, carried)
         write = block.statements[block.write]
         if block.effects[block.write].commutes_with(carried):
             return ordering.brought_up(self._source, block.statements, moved, block.write)
@@ -148,9 +151,26 @@ class _BackwardFirst:
         crossed = total(block.effects[block.write : max(self._passes)])
         if not crossed.commutes_with(carried) or not _is_steady(block, branch, crossed | carried):
             return None
+        self._obstacle = self._obstacle or _optional_read(block, crossed, carried)
         write = block.statements[block.write]
         header = Insert(source.unit, source.first_line(write), True, _header(source, branch))
         return header, source.move(head, write, before=True)
+
+
+def _optional_read(block: Block, stepping: Effects, reading: Effects) -> Obstacle | None:
+    """Where an option makes a step write more than it did in the run, and the statements that cross it read that."""
+    read_names = {syntax.last_name(place.partition("[")[0]) for place in reading.loads}
+    for optimizer in block.names.values():
+        if optimizer.role is not Role.OPTIMIZER or not overlap(optimizer.parameters, stepping.writes):
+            continue
+        for part, parameters in optimizers.optional_parts(
+            block.project, block.training, block.names, optimizer
+        ):
+            name = syntax.last_name(syntax.dotted(part) or "")
+            if name in read_names or overlap(parameters, reading.reads):
+                reason = f"an option may have `{name}` stepped before it is read"
+                return Obstacle(reason, block.project.site_of(part))
+    return None
 
 
 def _is_plain_if(statement: Statement) -> TypeGuard[cst.If]:
@@ -192,6 +212,7 @@ def _swaps(block: Block) -> Iterator[Edit]:
         start += 1
     changes = ordering.brought_up(block.source, block.statements, moved, start)
     obstacle = optimizers.may_share(block.project, block.training, block.names)
+    obstacle = obstacle or _optional_read(block, earlier, later) or _optional_read(block, later, earlier)
     obstacle = obstacle or _swap_obstacle(block, earlier, later)
     edit = Edit(
         changes,

@@ -12,12 +12,12 @@ from dataclasses import replace
 import libcst as cst
 
 from depinplace_codemods.analysis import flow
-from depinplace_codemods.analysis.memory import records
-from depinplace_codemods.analysis.memory.behaviour import aliases_in, is_tensor_method
+from depinplace_codemods.analysis.memory.behaviour import is_tensor_method
 from depinplace_codemods.analysis.names import definitions as defined
 from depinplace_codemods.analysis.names import reflection, uses
 from depinplace_codemods.analysis.names.methods import implicit_calls, methods_named
 from depinplace_codemods.analysis.names.values import values
+from depinplace_codemods.analysis.training import other_names
 from depinplace_codemods.analysis.training.effects import BACKWARDS, Action, Effects, Event
 from depinplace_codemods.analysis.training.holdings import (
     EVERY,
@@ -140,6 +140,8 @@ class _Reader:
 
     def _load_path(self, node: cst.BaseExpression) -> None:
         self.effects.loads.update(filter(None, [self._place(node)]))
+        self.effects.loads |= other_names.containers(self._project, node)
+        self.effects.reads |= other_names.viewed_parameters(self._project, self._variables.names, node)
         self._run_implicitly(node)
         if isinstance(node, cst.Attribute):
             if node.attr.value == "grad":
@@ -163,11 +165,15 @@ class _Reader:
     def _store_names(self, left: cst.CSTNode) -> None:
         self.effects.stores.update(filter(None, map(self._place, syntax.targets(left))))
 
+    def _change(self, changed: cst.BaseExpression) -> None:
+        self._store_names(changed)
+        self.effects.stores |= other_names.containers(self._project, changed)
+
     def _write(self, target: cst.BaseExpression) -> None:
         """The object is changed, not the name."""
-        self._store_names(target)
+        self._change(target)
         if self._project.source_of(target).branches_around(target):  # the run has seen the other writes
-            self.effects.stores |= _other_names(self._project, target)
+            self.effects.stores |= other_names.variables(self._project, target)
         if "grad" not in (syntax.dotted(syntax.base(target)) or "").split(".")[1:]:
             self.effects.writes |= self._variables.holding_of(target).at_most
 
@@ -179,6 +185,7 @@ class _Reader:
                 self._variables.bind(target, self._variables.holding_of(value))
             elif isinstance(target, cst.Subscript):
                 self._load_path(target)
+                self.effects.stores |= other_names.containers(self._project, target.value)
                 self.effects.writes |= self._variables.holding_of(target.value).parameters
             elif isinstance(target, cst.Attribute):
                 self._set_attribute(target, value)
@@ -377,11 +384,11 @@ class _Reader:
         if name in ("train", "eval", "load_state_dict", "step"):
             self.effects.writes |= receiver.at_most
         elif name in operations.ADD_ONE | operations.ADD_MANY and not receiver.parameters:
-            self._store_names(owner)
+            self._change(owner)
         elif _is_callback(self._project, call):
             self._anything(call)
         elif name not in _READING_METHODS:
-            self._store_names(owner)
+            self._change(owner)
             self._hand_over(call, [owner, *(argument.value for argument in call.args)])
 
     def _hand_over(self, call: cst.Call, given: list[cst.BaseExpression]) -> None:
@@ -416,17 +423,6 @@ def _run_by_backward(project: Project, _: None) -> list[Function]:
             for argument in (argument for call in source.method_calls(method) for argument in call.args):
                 found += [hook for hook in values(project, argument.value) if isinstance(hook, Function)]
     return found
-
-
-def _other_names(project: Project, target: cst.BaseExpression) -> set[str]:
-    """The variables that may show the same memory."""
-    aliases = aliases_in(project, project.source_of(target).scope(target))
-    if aliases is None or target not in aliases.at:
-        return set()
-    memories, state = aliases.at[target]
-    return {
-        name for name, held in state.names.items() if name.isidentifier() and records.overlap(held, memories)
-    }
 
 
 def _is_callback(project: Project, call: cst.Call) -> bool:

@@ -111,6 +111,16 @@ def may_gain(project: Project, training: Training, names: Names, among: Paramete
     return None
 
 
+def optional_parts(
+    project: Project, training: Training, names: Names, optimizer: Named
+) -> Iterator[tuple[cst.BaseExpression, Parameters]]:
+    """The networks and tensors that only an option gives to an optimizer, with their parameters in the run."""
+    for mention in _optional_mentions(project, training, optimizer):
+        meant = _parameters_meant(names, mention)
+        if meant - optimizer.parameters or (not meant and _lists_parameters(project, mention)):
+            yield mention, meant - optimizer.parameters
+
+
 def _is_in_rival(project: Project, training: Training, optimizer: Named, mention: cst.CSTNode) -> bool:
     """Of a function's variable, which the frame of the backward pass cannot see."""
     built = construction(project, optimizer)
