@@ -461,12 +461,3 @@ def _classes_named(project: Project, name: str) -> list[cst.ClassDef]:
             if isinstance(own, cst.ClassDef) and _nearest_methods(project, own):
                 found.append(own)
     return found
-
-
-def calls_layer(project: Project, call: cst.Call) -> bool:
-    """Whether hooks may run around a call."""
-    if is_tensor_method(project, call) or defined.installed_name(project, call.func):
-        return False
-    return any(
-        is_layer(project, value) or not isinstance(value, Function) for value in values(project, call.func)
-    )

@@ -14,7 +14,7 @@ import libcst as cst
 
 from depinplace_codemods.analysis import flow
 from depinplace_codemods.analysis.memory import hooks
-from depinplace_codemods.analysis.memory.aliases import LOOP_ITEMS
+from depinplace_codemods.analysis.memory.aliases import LOOP_ITEMS, Aliases
 from depinplace_codemods.analysis.memory.behaviour import aliases_in, behaviour, keeps_to_itself
 from depinplace_codemods.analysis.memory.records import Memories, Memory, State, overlap
 from depinplace_codemods.analysis.names import uses
@@ -97,7 +97,7 @@ class Sharing:
                     return self._obstacle(f"`{spelled}` is handed to code that may keep it", where)
             if isinstance(memory.origin, cst.Param) and (obstacle := self._in_callers(memory.origin)):
                 return obstacle
-        return self._in_hooks(aliases.at, value, write)
+        return self._in_hooks(aliases, value, write)
 
     def _in_another_grad_mode(self, write: cst.CSTNode, target: cst.BaseExpression) -> Obstacle | None:
         """Under `no_grad` a write leaves the tensor its graph, and a new tensor has none."""
@@ -119,19 +119,14 @@ class Sharing:
         flag = syntax.keyword(memory.origin, "requires_grad")
         return flag is not None and syntax.dotted(flag.value) == "True"
 
-    def _in_hooks(
-        self, at: dict[cst.CSTNode, tuple[Memories, State]], value: Memories, write: cst.CSTNode
-    ) -> Obstacle | None:
+    def _in_hooks(self, aliases: Aliases, value: Memories, write: cst.CSTNode) -> Obstacle | None:
         """A hook sees what a layer is given and what it returns."""
         if self._fault.kind in REFUSED_WRITES or not hooks.any_keeps(self._project):
             return None  # where PyTorch refuses the write, no hook has ever seen it
-        for node, (result, _) in at.items():
-            if not isinstance(node, cst.Call):
+        for call in hooks.calls_passed(aliases, value):
+            if not self._may_precede(call, write):
                 continue
-            passing = result.union(*(at[argument.value][0] for argument in node.args))
-            if not overlap(passing, value) or not self._may_precede(node, write):
-                continue
-            if registration := hooks.hook_that_keeps(self._project, node):
+            if registration := hooks.hook_that_keeps(self._project, call):
                 return self._obstacle(
                     "a forward hook may keep the tensor, or put another in its place", registration
                 )

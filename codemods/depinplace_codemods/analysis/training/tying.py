@@ -5,24 +5,26 @@ from __future__ import annotations
 import libcst as cst
 
 from depinplace_codemods.analysis.names import definitions as defined
+from depinplace_codemods.analysis.names import uses
 from depinplace_codemods.analysis.names.values import values
 from depinplace_codemods.edits import Obstacle
 from depinplace_codemods.facts.training import Names, Parameters, Role
 from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
+from depinplace_codemods.source.tree import Function, remembered_or
 
 HOLDING = (Role.NETWORK, Role.PARAMETER, Role.PARAMETER_LIST)
 _PLACING = operations.ADD_ONE | operations.ADD_MANY | {"add_module", "register_module", "register_parameter"}
 
 
 def may_tie(project: Project, names: Names) -> Obstacle | None:
-    """Where a branch puts an existing network or parameter in the place of a new one."""
+    """Where code that may not have run puts an existing network or parameter in the place of a new one."""
     words = {syntax.last_name(path) for path, named in names.items() if named.role in HOLDING}
     for word in sorted(words):
         for source in project.loaded_with(word):
             for node in (*source.attributes(word), *source.occurrences(word)):
-                is_tied = _is_optional(project, node) and _replaces_another(project, names, node, word)
+                is_tied = _replaces_another(project, names, node, word) and _is_optional(project, node)
                 if is_tied or _is_given_or_built(project, node):
                     reason = f"an option may share `{source.code(node)}` between two networks"
                     return Obstacle(reason, source.site_of(node))
@@ -60,10 +62,9 @@ def _borrowed_item(project: Project, names: Names) -> Obstacle | None:
         for source in project.loaded_with(word):
             for name in source.occurrences(word):
                 statement = source.enclosing(name, cst.BaseSmallStatement)
-                if statement is None or not _is_optional(project, statement):
-                    continue
-                for place, part in _placements(statement):
-                    if _lies_in_network(names, place) and _lies_in_network(names, part):
+                for place, part in _placements(statement) if statement else ():
+                    is_borrowed = _lies_in_network(names, place) and _lies_in_network(names, part)
+                    if is_borrowed and _is_optional(project, part):
                         reason = f"an option may share `{source.code(part)}` between two networks"
                         return Obstacle(reason, source.site_of(part))
     return None
@@ -109,13 +110,27 @@ def _is_given_or_built(project: Project, node: cst.BaseExpression) -> bool:
     return node is choice.left and any(isinstance(value, cst.Call) for value in values(project, node))
 
 
+@remembered_or(True)
 def _is_optional(project: Project, node: cst.CSTNode) -> bool:
+    """Code is sure to have run, and so to show in the run's names, if a straight line of calls leads to it."""
     source = project.source_of(node)
+    if source.unit not in project.loaded or source.loops_around(node) or _follows_return(source, node):
+        return True
     for branch in source.branches_around(node):
         condition = getattr(source.parent(branch), "test", None)
         if condition is None or "__name__" not in source.code(condition):
             return True
-    return False
+    scope = source.scope(node)
+    if not isinstance(scope, Function):
+        return False
+    calls = [use.call for use in uses.callers(project, scope).calls]
+    return not calls or any(_is_optional(project, call) for call in calls)
+
+
+def _follows_return(source: Source, node: cst.CSTNode) -> bool:
+    scope = source.scope(node)
+    returns = [each for each in source.find(scope, cst.Return) if source.scope(each) is scope]
+    return any(source.end(each) <= source.start(node) for each in returns)
 
 
 def _replaces_another(project: Project, names: Names, node: cst.BaseExpression, word: str) -> bool:
