@@ -97,7 +97,7 @@ def may_gain(project: Project, training: Training, names: Names, among: Paramete
             return Obstacle(
                 "an option may choose other parameters for this optimizer", project.site_of(chosen)
             )
-        for mention in _optional_mentions(project, training, optimizer):
+        for mention in _optional_mentions(project, training, names, optimizer):
             meant = _parameters_meant(names, mention)
             gained = meant - optimizer.parameters - training.frozen
             if among is not None:
@@ -115,7 +115,7 @@ def optional_parts(
     project: Project, training: Training, names: Names, optimizer: Named
 ) -> Iterator[tuple[cst.BaseExpression, Parameters]]:
     """The networks and tensors that only an option gives to an optimizer, with their parameters in the run."""
-    for mention in _optional_mentions(project, training, optimizer):
+    for mention in _optional_mentions(project, training, names, optimizer):
         meant = _parameters_meant(names, mention)
         if meant - optimizer.parameters or (not meant and _lists_parameters(project, mention)):
             yield mention, meant - optimizer.parameters
@@ -172,7 +172,7 @@ def may_share(project: Project, training: Training, names: Names) -> Obstacle | 
 
 
 def _optional_mentions(
-    project: Project, training: Training, optimizer: Named
+    project: Project, training: Training, names: Names, optimizer: Named
 ) -> Iterator[cst.BaseExpression]:
     """The names that reach an optimizer's list of parameters only through a branch."""
     built = construction(project, optimizer)
@@ -183,7 +183,8 @@ def _optional_mentions(
     alternatives = _other_lists(project, training, built)
     parts: list[cst.CSTNode] = [built.args[0], *alternatives]
     parts += _statements_building(source, built.args[0])
-    parts += _reaching_groups(project)
+    others = {construction(project, named) for named in names.values() if named.role is Role.OPTIMIZER}
+    parts += _reaching_groups(project, others - {built, *rivals(project, training, built)})
     for part in parts:
         home = project.source_of(part)
         for node in home.find(part, cst.BaseExpression):
@@ -194,11 +195,17 @@ def _optional_mentions(
     yield from _given_to_factory(project, training, built)
 
 
-def _reaching_groups(project: Project) -> Iterator[cst.CSTNode]:
-    """What may be put into an optimizer after it is built: by `add_param_group`, or through `param_groups`."""
+def _reaching_groups(project: Project, others: set[cst.Call | None]) -> Iterator[cst.CSTNode]:
+    """What may be put into an optimizer after it is built: by `add_param_group`, or through `param_groups`.
+
+    A group is left out if it can only go to an optimizer that one of the `others` builds.
+    """
     for source in project.mentioning("add_param_group"):
         for call in source.method_calls("add_param_group"):
-            yield from call.args
+            owner = syntax.receiver(call)
+            takers = values(project, owner) if owner else frozenset()
+            if not takers or not takers <= others:
+                yield from call.args
     for source in project.mentioning("param_groups"):
         items = source.find(source.module, cst.Subscript)
         lists = [item for item in items if syntax.constant_key(item) == "['params']"]
