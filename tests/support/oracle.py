@@ -7,6 +7,7 @@ A program is the text of one script, or a dict from file names to texts whose sc
 import contextlib
 import functools
 import importlib.util
+import inspect
 import io
 import sys
 import warnings
@@ -76,15 +77,33 @@ def observe(program, as_written=False, args=(), script=SCRIPT):
     with register_optimizer_step_pre_hook(record):
         namespace = execute(program, args, as_written, script)
     seen = {"result": namespace.get("result")}
-    for name, value in namespace.items():
-        if isinstance(value, torch.nn.Module):
-            seen[name] = value.state_dict()
-            for key, parameter in value.named_parameters():
-                seen[f"{name}.{key}"] = steps.get(id(parameter)) if steps else parameter.grad
+    for name, module in _modules_in(namespace):
+        seen[name] = module.state_dict()
+        for key, parameter in module.named_parameters():
+            seen[f"{name}.{key}"] = steps.get(id(parameter)) if steps else parameter.grad
     if "w" in namespace:
         seen["w"] = namespace["w"].detach()
         seen["w.grad"] = namespace["w"].grad
     return seen
+
+
+def _modules_in(variables, depth=3):
+    """Also those in lists, dicts and objects, as in `agents[0].actor`."""
+    for name, value in variables.items():
+        if isinstance(value, torch.nn.Module):
+            yield str(name), value
+        elif depth and name != "__builtins__":
+            for path, module in _modules_in(_parts_of(value), depth - 1):
+                yield f"{name}.{path}", module
+
+
+def _parts_of(value):
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    if isinstance(value, dict):
+        return value
+    is_code = inspect.ismodule(value) or inspect.isclass(value)
+    return {} if is_code else getattr(value, "__dict__", {})
 
 
 def attempt(program, as_written=False, args=(), script=SCRIPT):

@@ -124,7 +124,7 @@ def summary(report: Results) -> Iterator[str]:
         )
     if report.never_ran:
         yield (
-            "Not checked, as the run never reached the training or the write there: "
+            "Not checked, as the run never reached this training code or in-place write: "
             f"{counted(len(report.never_ran), 'line')} ({_lines(report.never_ran)})."
         )
     if report.suppressed:

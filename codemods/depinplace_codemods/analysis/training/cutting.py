@@ -52,9 +52,22 @@ def obstacle(
         reason = "this step may be called anywhere, and want a gradient that would be cut"
         return Obstacle(reason, project.site_of(method))
     for use in uses_of_leftovers(project, backward, names, call):
-        if not use.target.is_known or not use.target.parameters <= kept:
+        is_kept = use.target.is_known and use.target.parameters <= kept
+        if not is_kept or _may_mean_another_item(project, use, served):
             return Obstacle("this may use a gradient that would be cut", project.site_of(use.node))
     return None
+
+
+def _may_mean_another_item(project: Project, use: Event, served: Collection[cst.Call]) -> bool:
+    """`optimizers[i]` stands for all the items, and yet serves only the uses with this index, in this round."""
+    indices: set[str] = set()
+    for step in served:
+        source = project.source_of(step)
+        for index in source.find(stepped_by(project, step) or step, cst.Index):
+            indices |= flow.reads(source, index)
+    if use.is_in_later_round:
+        return bool(indices)
+    return not indices <= flow.reads(project.source_of(use.node), use.node)
 
 
 def _step_as_value(project: Project) -> cst.Attribute | None:
@@ -109,10 +122,10 @@ def _uses_after(project: Project, names: Names, node: cst.CSTNode, has_run: bool
             following.append(replace(event, branches=event.branches - taken))
         loop = source.parent(source.parents[statement])
         if isinstance(loop, LOOPS):
-            paths.append([*following, *_events_in(project, names, [loop])])
+            paths.append([*following, *_later_events(project, names, [loop])])
     scope = source.scope(node)
     if isinstance(scope, cst.FunctionDef) and not paths:  # it is taken to be called again
-        following += _events_in(project, names, scope.body.body)
+        following += _later_events(project, names, scope.body.body)
     for path in (*paths, following):
         for use in _uncleared(path):
             # The run has checked what follows on every path.
@@ -134,6 +147,10 @@ def always_accompanies(
 
 def _events_in(project: Project, names: Names, statements: Sequence[cst.CSTNode]) -> list[Event]:
     return total(effects_of(project, names, statement, unrolled=True) for statement in statements).events
+
+
+def _later_events(project: Project, names: Names, statements: Sequence[cst.CSTNode]) -> list[Event]:
+    return [replace(event, is_in_later_round=True) for event in _events_in(project, names, statements)]
 
 
 def _split_at(events: list[Event], node: cst.CSTNode) -> tuple[list[Event], list[Event]]:

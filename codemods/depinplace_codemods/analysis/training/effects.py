@@ -36,6 +36,7 @@ class Event:
     calls: tuple[cst.Call, ...] = ()  # that lead from the statement to the node
     optimizer: cst.BaseExpression | None = None  # of a step
     spelling: str = ""
+    is_in_later_round: bool = False  # of a loop, or in a later call, than the code in question
 
     def clears_for(self, use: Event) -> bool:
         """Whether this is sure to have cleared all that a later event uses."""
