@@ -37,10 +37,10 @@ class Rank(IntEnum):
     BACKWARD_FIRST = auto()
     SWAP_UPDATES = auto()
     SPLIT_LOOP = auto()
+    COPY_PARAMETER = auto()  # at every step, which is why a later update is better
     GRADIENTS_FIRST = auto()
     GRADIENTS_PER_TERM = auto()
     SPLIT_BACKWARD = auto()
-    COPY_PARAMETER = auto()  # at every step, which is why a later update is better
     # The last resort.
     WRAPPER = auto()
     WRAPPER_IN_MODEL = auto()  # that the project may script or transform, so its caller is wrapped first

@@ -44,7 +44,7 @@ def test_a_finding_shows_its_lines_its_argument_and_its_alternatives():
         "    8 |  x /= n",
         "      |  ^^^^^^ overwrites it",
         "   20 |  deep = self.high(x)",
-        "      |         ------------ reads what the write wrote",
+        "      |         ------------ may read what the write wrote",
         "  Repair: copy `x` first.",
         "  Holds beyond this run: `x` is always a tensor.",
         "  Or, with --use rebind --unsafe-fixes: rebind `x`. In its way: `x` is read again (net.py:20). "
@@ -56,7 +56,7 @@ def test_json_and_html_hold_the_same():
     report = Report((replace(FINDING, only_on_gpu=True),), suspects=(READER,))
     fields = json.loads(report.to_json())
     assert fields["findings"][0]["alternatives"][0]["place"]["line"] == fields["suspects"][0]["line"] == 20
-    for said in ("on a GPU only", "reads what the write wrote", "--use rebind", "1 suspect"):
+    for said in ("on a GPU only", "may read what the write wrote", "--use rebind", "1 suspect"):
         assert said in report._repr_html_()
 
 

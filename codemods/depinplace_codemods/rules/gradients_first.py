@@ -44,9 +44,11 @@ def gradients_first(fault: Fault, project: Project) -> Iterator[Edit]:
     taking = f"{gradients} = torch.autograd.grad({arguments})"
     iterable = limit.iterable if not naming else listed
     indent = source.module.default_indent
-    body = [f"{indent}{parameter}.grad = {gradient}"]
+    # `autograd.grad` may return one tensor for two parameters, or an expanded one, and clipping writes to `.grad`.
+    copied = f"{gradient}.clone()"
+    body = [f"{indent}{parameter}.grad = None if {gradient} is None else {copied}"]
     if not _is_cleared(block, limit):
-        added = f"{gradient} if {parameter}.grad is None else {parameter}.grad + {gradient}"
+        added = f"{copied} if {parameter}.grad is None else {parameter}.grad + {gradient}"
         body = [f"{indent}if {gradient} is not None:", f"{indent * 2}{parameter}.grad = {added}"]
     changes: tuple[Change, ...] = (
         *source.import_torch(),

@@ -36,7 +36,9 @@ def gradients_per_term(fault: Fault, project: Project) -> Iterator[Edit]:
     for term in summed.terms:
         changes += _taking(source, term, listed, pairs)
     share = gradient + summed.scaling
-    added = f"{share} if {parameter}.grad is None else {parameter}.grad + {share}"
+    # `autograd.grad` may return one tensor for two parameters, so each `.grad` has to be a new one.
+    first = share if summed.scaling else f"{gradient}.clone()"
+    added = f"{first} if {parameter}.grad is None else {parameter}.grad + {share}"
     indent = source.module.default_indent
     changes += [
         source.replace(call, f"for {parameter}, {gradient} in {pairs}:"),

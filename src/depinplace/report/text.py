@@ -76,7 +76,7 @@ def _labelled_source(finding: Finding) -> Iterator[Row]:
         (finding.saved, "-", saves, "cyan"),
         (finding.write, "^", writes, "red"),
         (finding.library, "^", "the write, inside an installed package", "red"),
-        (finding.reader, "-", "reads what the write wrote", "yellow"),
+        (finding.reader, "-", "may read what the write wrote", "yellow"),
         (finding.backward, "-", needs, "cyan"),
     ]
     previous = wording.main_place(finding)

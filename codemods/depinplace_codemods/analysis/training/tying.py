@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterator
+
 import libcst as cst
 
 from depinplace_codemods.analysis.names import definitions as defined
 from depinplace_codemods.analysis.names import uses
-from depinplace_codemods.analysis.names.values import values
+from depinplace_codemods.analysis.names.values import is_layer, values
 from depinplace_codemods.edits import Obstacle
 from depinplace_codemods.facts.training import Names, Parameters, Role
 from depinplace_codemods.source import operations, syntax
@@ -16,6 +19,7 @@ from depinplace_codemods.source.tree import Function, remembered_or
 
 HOLDING = (Role.NETWORK, Role.PARAMETER, Role.PARAMETER_LIST)
 _PLACING = operations.ADD_ONE | operations.ADD_MANY | {"add_module", "register_module", "register_parameter"}
+_WITHOUT_WEIGHTS = {*operations.LAYER_FLAG_POSITION, "GELU", "Identity", "Sigmoid", "Tanh"}
 
 
 def may_tie(project: Project, names: Names) -> Obstacle | None:
@@ -28,7 +32,82 @@ def may_tie(project: Project, names: Names) -> Obstacle | None:
                 if is_tied or _is_given_or_built(project, node):
                     reason = f"an option may share `{source.code(node)}` between two networks"
                     return Obstacle(reason, source.site_of(node))
-    return _repeated_item(project, names) or _borrowed_item(project, names)
+    return _repeated_item(project, names) or _borrowed_item(project, names) or _placed_twice(project, names)
+
+
+def _placed_twice(project: Project, names: Names) -> Obstacle | None:
+    """A layer that goes into a network, though it lies in another: `Sequential(body if shared else Linear())`."""
+    for source in project.loaded_with("torch"):
+        places: dict[tuple[cst.CSTNode, str], list[cst.BaseExpression]] = defaultdict(list)
+        for part in _parts_placed(project, source):
+            earlier = places[source.scope(part), source.code(part)]
+            if _is_tied(project, names, part, earlier):
+                reason = f"an option may share `{source.code(part)}` between two networks"
+                return Obstacle(reason, source.site_of(part))
+            earlier.append(part)
+    return None
+
+
+def _parts_placed(project: Project, source: Source) -> Iterator[cst.BaseExpression]:
+    """The existing objects that are given to the constructor of a layer, or stored in an attribute."""
+    for call in source.find(source.module, cst.Call):
+        if syntax.callee(call)[:1].isupper() and is_layer(project, call):
+            for argument in call.args:
+                yield from _existing(argument.value)
+    for assignment in source.find(source.module, cst.Assign):
+        for target, value in syntax.bindings(assignment):
+            if isinstance(target, cst.Attribute):
+                yield from _existing(value)
+
+
+def _existing(node: cst.BaseExpression) -> list[cst.BaseExpression]:
+    match node:
+        case cst.IfExp():
+            parts = [node.body, node.orelse]
+        case cst.BooleanOperation() | cst.BinaryOperation():
+            parts = [node.left, node.right]
+        case cst.List() | cst.Tuple() | cst.Dict():
+            parts = [element.value for element in node.elements]
+        case _:
+            is_path = isinstance(node, cst.Name | cst.Attribute | cst.Subscript)
+            return [node] if is_path and not syntax.is_constant(node) else []
+    return [each for part in parts for each in _existing(part)]
+
+
+def _is_tied(
+    project: Project, names: Names, part: cst.BaseExpression, earlier: list[cst.BaseExpression]
+) -> bool:
+    source = project.source_of(part)
+    if isinstance(part, cst.Subscript) and _is_network(names, part.value):
+        return _is_optional(project, part)
+    others = [other for other in earlier if not _exclude_each_other(source, part, other)]
+    if not others or not any(_may_have_weights(project, value) for value in values(project, part)):
+        return False
+    return any(_is_optional(project, each) for each in (part, *others))
+
+
+def _is_network(names: Names, node: cst.BaseExpression) -> bool:
+    """Or a part of one, as `self.actor.body` is."""
+    networks = {syntax.last_name(path) for path, named in names.items() if named.role is Role.NETWORK}
+    while isinstance(node, cst.Attribute | cst.Subscript):
+        if isinstance(node, cst.Attribute) and node.attr.value in networks:
+            return True
+        node = node.value
+    return isinstance(node, cst.Name) and node.value != "self" and node.value in networks
+
+
+def _exclude_each_other(source: Source, first: cst.CSTNode, second: cst.CSTNode) -> bool:
+    """They stand in two arms of one choice."""
+    own, others = source.branches_around(first), source.branches_around(second)
+    choices = {source.parent(branch) for branch in own - others}
+    return any(source.parent(branch) in choices for branch in others - own)
+
+
+def _may_have_weights(project: Project, value: defined.Value) -> bool:
+    if not isinstance(value, cst.Call):
+        return False
+    name = syntax.last_name(defined.installed_name(project, value.func))
+    return name == "Parameter" or (is_layer(project, value) and name not in _WITHOUT_WEIGHTS)
 
 
 def _repeated_item(project: Project, names: Names) -> Obstacle | None:
