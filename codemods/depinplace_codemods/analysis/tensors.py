@@ -18,10 +18,17 @@ from depinplace_codemods.source.tree import Function, remembered_or
 _GIVE_TENSORS = (
     operations.NEW_TENSOR | operations.VIEWS | {"Parameter", "Variable", "dropout", "einsum", "Tensor"}
 )
+_ONE_RESULT_LAYERS = (
+    (operations.NEW_TENSOR_LAYERS - operations.RECURRENT_LAYERS - {"LSTMCell", "MultiheadAttention"})
+    | operations.DROPOUT_LAYERS
+    | {"DataParallel", "DistributedDataParallel", "Flatten", "Identity", "Sequential", "Unflatten"}
+)
 _TAKE_OTHER_THINGS = operations.FACTORIES | operations.JOINS | {"pow"}
 
 
 def is_tensor(project: Project, expression: cst.BaseExpression) -> bool:
+    if any(defined.classes_of(project, value) for value in values(project, expression)):
+        return False  # an object of the project may have a tensor's operators and methods
     return (
         _must_be_tensor(project, expression)
         or _is_used_as_tensor(project, expression)
@@ -71,11 +78,25 @@ def _returns_tensor(project: Project, call: cst.Call) -> bool:
     for function in values(project, call.func):
         if isinstance(function, Installed) and not _gives_tensor(function):
             return False
-        # A layer from outside the project returns the same kind of thing in every configuration.
+        if isinstance(function, cst.Call) and not _builds_layer_of_one_result(project, function):
+            return False
         for own in _functions(project, function):
             results = defined.results(project.source_of(own), own)
             if not all(_is_tensor_or_argument(project, result) for result in results):
                 return False
+    return True
+
+
+def _builds_layer_of_one_result(project: Project, construction: cst.Call) -> bool:
+    """Torch's layers are looked up. Another library's returns the same kind of thing in every configuration."""
+    for layer_class, arguments in constructors(project, construction):
+        if not isinstance(layer_class, Installed) or not layer_class.name.startswith("torch.nn."):
+            continue
+        name = syntax.last_name(layer_class.name)
+        if name[:1].isupper() and name not in _ONE_RESULT_LAYERS:
+            return False
+        if syntax.find_argument(arguments, "return_indices", None):
+            return False
     return True
 
 

@@ -14,6 +14,7 @@ import libcst as cst
 from depinplace_codemods.analysis import flow
 from depinplace_codemods.analysis.names import definitions as defined
 from depinplace_codemods.analysis.names import uses
+from depinplace_codemods.analysis.optional import is_optional
 from depinplace_codemods.analysis.training import optimizers
 from depinplace_codemods.analysis.training.effect_reader import effects_of
 from depinplace_codemods.analysis.training.effects import BACKWARDS, Action, Event, total
@@ -51,6 +52,8 @@ def obstacle(
     if method := _step_as_value(project):
         reason = "this step may be called anywhere, and want a gradient that would be cut"
         return Obstacle(reason, project.site_of(method))
+    if registration := _optional_hook(project, names, call, kept):
+        return Obstacle("this hook may read a gradient that would be cut", project.site_of(registration))
     for use in uses_of_leftovers(project, backward, names, call):
         is_kept = use.target.is_known and use.target.parameters <= kept
         if not is_kept or _may_mean_another_item(project, use, served):
@@ -68,6 +71,19 @@ def _may_mean_another_item(project: Project, use: Event, served: Collection[cst.
     if use.is_in_later_round:
         return bool(indices)
     return not indices <= flow.reads(project.source_of(use.node), use.node)
+
+
+def _optional_hook(project: Project, names: Names, call: cst.Call, kept: Parameters) -> cst.Call | None:
+    """A hook on gradients that the run may not have had, unless it is on what keeps its gradients."""
+    variables = Variables(project, names, project.source_of(call).scope(call))
+    for word in sorted(operations.GRADIENT_HOOKS):
+        for source in project.loaded_with(word):
+            for registration in source.method_calls(word):
+                hooked = variables.holding_of(syntax.receiver(registration) or registration)
+                is_kept = hooked.is_known and bool(hooked.parameters) and hooked.parameters <= kept
+                if not is_kept and is_optional(project, registration):
+                    return registration
+    return None
 
 
 def _step_as_value(project: Project) -> cst.Attribute | None:

@@ -8,14 +8,13 @@ from collections.abc import Iterator
 import libcst as cst
 
 from depinplace_codemods.analysis.names import definitions as defined
-from depinplace_codemods.analysis.names import uses
 from depinplace_codemods.analysis.names.values import is_layer, values
+from depinplace_codemods.analysis.optional import is_optional
 from depinplace_codemods.edits import Obstacle
 from depinplace_codemods.facts.training import Names, Parameters, Role
 from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
-from depinplace_codemods.source.tree import Function, remembered_or
 
 HOLDING = (Role.NETWORK, Role.PARAMETER, Role.PARAMETER_LIST)
 _PLACING = operations.ADD_ONE | operations.ADD_MANY | {"add_module", "register_module", "register_parameter"}
@@ -28,7 +27,7 @@ def may_tie(project: Project, names: Names) -> Obstacle | None:
     for word in sorted(words):
         for source in project.loaded_with(word):
             for node in (*source.attributes(word), *source.occurrences(word)):
-                is_tied = _replaces_another(project, names, node, word) and _is_optional(project, node)
+                is_tied = _replaces_another(project, names, node, word) and is_optional(project, node)
                 if is_tied or _is_given_or_built(project, node):
                     reason = f"an option may share `{source.code(node)}` between two networks"
                     return Obstacle(reason, source.site_of(node))
@@ -79,11 +78,11 @@ def _is_tied(
 ) -> bool:
     source = project.source_of(part)
     if isinstance(part, cst.Subscript) and _is_network(names, part.value):
-        return _is_optional(project, part)
+        return is_optional(project, part)
     others = [other for other in earlier if not _exclude_each_other(source, part, other)]
     if not others or not any(_may_have_weights(project, value) for value in values(project, part)):
         return False
-    return any(_is_optional(project, each) for each in (part, *others))
+    return any(is_optional(project, each) for each in (part, *others))
 
 
 def _is_network(names: Names, node: cst.BaseExpression) -> bool:
@@ -114,7 +113,7 @@ def _repeated_item(project: Project, names: Names) -> Obstacle | None:
     """`actors = [actors[0]] * agents`, which holds one network several times."""
     for source in project.loaded_with("torch", r"\]\s*\*|\[[\w.\[\]]+ for "):
         for product in source.find(source.module, cst.BaseExpression):
-            if not _is_repetition(source, product) or not _is_optional(project, product):
+            if not _is_repetition(source, product) or not is_optional(project, product):
                 continue
             for target, _ in syntax.bindings(source.enclosing(product, cst.Assign) or product):
                 if _holds_parameters(names, syntax.last_name(syntax.dotted(target) or "")):
@@ -143,7 +142,7 @@ def _borrowed_item(project: Project, names: Names) -> Obstacle | None:
                 statement = source.enclosing(name, cst.BaseSmallStatement)
                 for place, part in _placements(statement) if statement else ():
                     is_borrowed = _lies_in_network(names, place) and _lies_in_network(names, part)
-                    if is_borrowed and _is_optional(project, part):
+                    if is_borrowed and is_optional(project, part):
                         reason = f"an option may share `{source.code(part)}` between two networks"
                         return Obstacle(reason, source.site_of(part))
     return None
@@ -187,29 +186,6 @@ def _is_given_or_built(project: Project, node: cst.BaseExpression) -> bool:
     if not isinstance(choice, cst.BooleanOperation) or not isinstance(choice.right, cst.Call):
         return False
     return node is choice.left and any(isinstance(value, cst.Call) for value in values(project, node))
-
-
-@remembered_or(True)
-def _is_optional(project: Project, node: cst.CSTNode) -> bool:
-    """Code is sure to have run, and so to show in the run's names, if a straight line of calls leads to it."""
-    source = project.source_of(node)
-    if source.unit not in project.loaded or source.loops_around(node) or _follows_return(source, node):
-        return True
-    for branch in source.branches_around(node):
-        condition = getattr(source.parent(branch), "test", None)
-        if condition is None or "__name__" not in source.code(condition):
-            return True
-    scope = source.scope(node)
-    if not isinstance(scope, Function):
-        return False
-    calls = [use.call for use in uses.callers(project, scope).calls]
-    return not calls or any(_is_optional(project, call) for call in calls)
-
-
-def _follows_return(source: Source, node: cst.CSTNode) -> bool:
-    scope = source.scope(node)
-    returns = [each for each in source.find(scope, cst.Return) if source.scope(each) is scope]
-    return any(source.end(each) <= source.start(node) for each in returns)
 
 
 def _replaces_another(project: Project, names: Names, node: cst.BaseExpression, word: str) -> bool:
