@@ -18,6 +18,7 @@ A line that ends in `# not run` was not reached.
 """
 
 import ast
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -164,7 +165,7 @@ def _carrier(table):
 
 
 def _site_of(program, place):
-    text, _, count = place.partition("@")
+    text, count = re.fullmatch(r"(.*?)(?:@(\d+))?", place, re.DOTALL).groups()
     nodes = [node for node in ast.walk(ast.parse(program)) if isinstance(node, ast.expr | ast.stmt)]
     sites = {_site(node) for node in nodes if ast.get_source_segment(program, node) == text}
     return sorted(sites)[int(count or 1) - 1]
