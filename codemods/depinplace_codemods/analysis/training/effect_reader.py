@@ -152,6 +152,7 @@ class _Reader:
             if not syntax.constant_key(node) or not isinstance(node.value, cst.Name | cst.Attribute):
                 self._load_path(node.value)
             else:
+                self.effects.loads |= other_names.items(self._project, node)
                 self._run_implicitly(node.value)
         elif not isinstance(node, cst.Name):
             self.visit(node)
@@ -185,7 +186,7 @@ class _Reader:
                 self._variables.bind(target, self._variables.holding_of(value))
             elif isinstance(target, cst.Subscript):
                 self._load_path(target)
-                self.effects.stores |= other_names.containers(self._project, target.value)
+                self.effects.stores |= other_names.items(self._project, target)
                 self.effects.writes |= self._variables.holding_of(target.value).parameters
             elif isinstance(target, cst.Attribute):
                 self._set_attribute(target, value)

@@ -30,6 +30,11 @@ def containers(project: Project, node: cst.BaseExpression) -> set[str]:
     return {f"@{id(value)}" for value in values(project, node) if is_container(project, value)}
 
 
+def items(project: Project, item: cst.Subscript) -> set[str]:
+    """The same for one item. Without a constant key it may be any, and stands for the whole container."""
+    return {container + syntax.constant_key(item) for container in containers(project, item.value)}
+
+
 def viewed_parameters(project: Project, names: Names, node: cst.BaseExpression) -> set[int]:
     """Those that a variable may show without being one, as after `anchor = net.weight.detach()`."""
     found: set[int] = set()
