@@ -17,8 +17,16 @@ from depinplace_codemods.source.tree import Statement
 
 _HEADER = "with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda t: t):"
 _NOTE = "Last resort: every tensor that this statement saves is now copied, which can double its memory."
-_REFUSED_THERE = "TorchScript and the gradients of torch.func, which the project uses, refuse such hooks."
-_DIFFERENTIATES = r"torch\.func\b(?s:.*)\b(grad|grad_and_value|vjp|jacrev|hessian)\("
+_REFUSED_THERE = (
+    "The project captures whole graphs or differentiates with torch.func, which refuse such hooks."
+)
+# A word, and the pattern of its use. These cannot fall back on running the code as Python.
+_TRANSFORMS = {
+    "jit": r"\bjit\.script\b",
+    "fullgraph": r"\bfullgraph\s*=(?!\s*False)",
+    "export": r"\btorch\.export\b",
+    "func": r"torch\.func\b(?s:.*)\b(grad|grad_and_value|vjp|jacrev|hessian)\(",
+}
 _HOLDS = "no operation and no write changes, only what backward is given"
 
 
@@ -66,4 +74,4 @@ def _with_other_branches(source: Source, statement: Statement) -> Statement:
 
 
 def _may_transform(project: Project) -> bool:
-    return project.has_text("jit", r"\bjit\.script\b") or project.has_text("func", _DIFFERENTIATES)
+    return any(project.has_text(word, pattern) for word, pattern in _TRANSFORMS.items())
