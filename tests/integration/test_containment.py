@@ -193,3 +193,15 @@ def test_variables_set_before_torch_is_imported_take_effect(furnished):
     with closing(Servers()) as own:
         report = pipeline.perform(pipeline.Job(Request("early_variable.py"), True, dry_run=True), shared=own)
     assert_repairable(report)
+
+
+def test_a_database_is_contained_if_sqlite_was_imported_before_the_run(furnished, tmp_path, monkeypatch):
+    site = tmp_path / "site"
+    site.mkdir()
+    (site / "sitecustomize.py").write_text("import sqlite3\n")
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+    job = pipeline.Job(Request("libraries.py"), repair=False)
+    with closing(Servers()) as own:
+        report = at_level("python", monkeypatch, lambda: pipeline.perform(job, shared=own))
+    assert report.exit_code == 1, str(report)
+    assert not (furnished.root / "runs.db").exists()

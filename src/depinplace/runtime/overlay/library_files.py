@@ -13,7 +13,7 @@ from depinplace.runtime.python.patches import after_import, wrapped
 
 
 def install(redirects: Redirects) -> None:
-    for name, contain in (("torch", _torch), ("safetensors", _safetensors), ("sqlite3.dbapi2", _sqlite)):
+    for name, contain in (("torch", _torch), ("safetensors", _safetensors), ("sqlite3", _sqlite)):
         redirects.stack.enter_context(after_import(name, functools.partial(contain, redirects)))
 
 
@@ -39,7 +39,8 @@ def _safetensors(redirects: Redirects, safetensors: ModuleType) -> None:
 
 
 def _sqlite(redirects: Redirects, sqlite: ModuleType) -> None:
-    redirects.redirect(sqlite, "connect", _to_database)
+    redirects.redirect(sqlite.dbapi2, "connect", _to_database)
+    redirects.replace(sqlite, "connect", sqlite.dbapi2.connect)  # the package has its own name for it
 
 
 def _to_database(shadow: Shadow, path: str, *call: Any) -> str:
