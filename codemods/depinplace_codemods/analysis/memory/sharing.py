@@ -13,7 +13,7 @@ from itertools import pairwise
 import libcst as cst
 
 from depinplace_codemods.analysis import flow
-from depinplace_codemods.analysis.memory import hooks
+from depinplace_codemods.analysis.memory import hooks, leaves
 from depinplace_codemods.analysis.memory.aliases import LOOP_ITEMS, Aliases
 from depinplace_codemods.analysis.memory.behaviour import aliases_in, behaviour, keeps_to_itself
 from depinplace_codemods.analysis.memory.records import Memories, Memory, State, overlap
@@ -147,10 +147,12 @@ class Sharing:
         if parameter.default is not None and not syntax.is_constant(parameter.default):
             return self._obstacle(f"the default of `{name}` outlives the call", parameter)
         callers = uses.callers_outside(project, function, functools.partial(keeps_to_itself, project))
-        refused_calls = self._calls_that_ran() if self._fault.kind is Kind.LEAF else set()
+        with_leaf = self._calls_that_ran() if self._fault.kind is Kind.LEAF else set()
         for use in callers.calls:
             for argument in uses.arguments_for(project, parameter, use):
-                if use.call not in refused_calls and (obstacle := self._at_call(use.call, argument.value)):
+                if leaves.is_always_leaf(project, argument.value, use.call, with_leaf):
+                    continue
+                if obstacle := self._at_call(use.call, argument.value):
                     return obstacle
         lost_at = callers.lost_at or self._unforeseen_caller(function, callers)
         if lost_at and self._fault.kind is not Kind.LEAF:
@@ -169,7 +171,6 @@ class Sharing:
         return None
 
     def _calls_that_ran(self) -> set[cst.CSTNode | None]:
-        """These pass the leaf, so for them the write has never worked."""
         return {self._project[frame.site.unit].node_at(frame.site, cst.Call) for frame in self._fault.written}
 
     def _at_call(self, call: cst.Call, argument: cst.BaseExpression) -> Obstacle | None:
