@@ -11,7 +11,7 @@ from depinplace_codemods.analysis.memory.behaviour import behaviour
 from depinplace_codemods.edits import Change, Edit, Obstacle
 from depinplace_codemods.facts.faults import Fault, Frame
 from depinplace_codemods.ranks import Rank
-from depinplace_codemods.source import syntax
+from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
 from depinplace_codemods.source.tree import Statement
@@ -71,4 +71,4 @@ def _copy(source: Source, write: cst.CSTNode, name: str, frame: Frame) -> tuple[
 
 
 def _switches_gradient_on(source: Source, statement: Statement) -> bool:
-    return any(name.value in ("requires_grad", "requires_grad_") for name in source.find(statement, cst.Name))
+    return any(name.value in operations.GRADIENT_SWITCHES for name in source.find(statement, cst.Name))

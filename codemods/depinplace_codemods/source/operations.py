@@ -150,3 +150,5 @@ GRADIENT_HOOKS = _names("""
 # Inside these, autograd records what it would record outside.
 KEEP_GRAD_MODE = _names("autocast enable_grad open record_function")
 GRAD_MODES = _names("autocast enable_grad inference_mode no_grad")
+# The attribute and the method that say whether a tensor needs a gradient.
+GRADIENT_SWITCHES = ("requires_grad", "requires_grad_")

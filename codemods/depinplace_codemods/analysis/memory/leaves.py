@@ -12,12 +12,10 @@ import libcst as cst
 from depinplace_codemods.analysis import flow
 from depinplace_codemods.analysis.names import definitions as defined
 from depinplace_codemods.analysis.names import uses
-from depinplace_codemods.source import syntax
+from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
 from depinplace_codemods.source.tree import Function
-
-_SWITCHES = ("requires_grad", "requires_grad_")
 
 
 def is_always_leaf(
@@ -60,11 +58,10 @@ def _has_choice(source: Source, value: cst.CSTNode) -> bool:
 
 def _is_switched_by_option(source: Source, argument: cst.Name, call: cst.Call) -> bool:
     """`x.requires_grad_(flag)`, or `x.requires_grad_()` in a branch."""
-    for word in _SWITCHES:
+    for word in operations.GRADIENT_SWITCHES:
         for switch in source.attributes(word):
-            if syntax.dotted(switch.value) != argument.value or source.scope(switch) is not source.scope(
-                call
-            ):
+            is_in_same_scope = source.scope(switch) is source.scope(call)
+            if syntax.dotted(switch.value) != argument.value or not is_in_same_scope:
                 continue
             is_in_branch = not source.branches_around(switch) <= source.branches_around(call)
             if is_in_branch or _takes_variable(source, switch.attr):
@@ -74,7 +71,7 @@ def _is_switched_by_option(source: Source, argument: cst.Name, call: cst.Call) -
 
 def _takes_variable(source: Source, name: cst.Name) -> bool:
     """Whether a name is one of the switches, and is set to anything but a constant."""
-    if name.value not in _SWITCHES:
+    if name.value not in operations.GRADIENT_SWITCHES:
         return False
     setting = source.enclosing(name, (cst.Arg, cst.Call, cst.Assign))
     if isinstance(setting, cst.Call):

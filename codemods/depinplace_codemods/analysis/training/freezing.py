@@ -16,13 +16,12 @@ from depinplace_codemods.analysis.names import uses
 from depinplace_codemods.analysis.training.tying import parameters_under
 from depinplace_codemods.edits import Obstacle
 from depinplace_codemods.facts.training import Names, Parameters
-from depinplace_codemods.source import syntax
+from depinplace_codemods.source import operations, syntax
 from depinplace_codemods.source.project import Project
 from depinplace_codemods.source.spelling import Source
 
 # Any value but True: in `requires_grad_(...)`, in `.requires_grad = ...`, or as a keyword of `Parameter(...)`.
 _FREEZES = r"requires_grad_\((?!True\)|\))|(\.|Parameter\((?s:.){0,300}?)requires_grad\s*=(?!=|\s*True\b)"
-_WORDS = ("requires_grad", "requires_grad_")
 _THAW = cst.Name("True")
 
 
@@ -38,7 +37,7 @@ class _Switch(NamedTuple):
 
 
 def may_freeze(project: Project) -> bool:
-    return any(project.has_text(word, _FREEZES) for word in _WORDS)
+    return any(project.has_text(word, _FREEZES) for word in operations.GRADIENT_SWITCHES)
 
 
 def may_freeze_all(project: Project, names: Names, parameters: Parameters) -> Obstacle | None:
@@ -63,7 +62,7 @@ def may_freeze_some(project: Project, names: Names, parameters: Parameters) -> O
 
 def _optional_freezes(project: Project) -> list[_Switch]:
     switches = []
-    for word in _WORDS:
+    for word in operations.GRADIENT_SWITCHES:
         for source in project.mentioning(word, _FREEZES):
             for switch in _switches(source, word):
                 switches += _at_callers(project, _Switch(_network_of(project, switch.owner), switch.flag))
